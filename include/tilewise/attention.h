@@ -1,0 +1,123 @@
+// Exact attention, softmax(scale * Q K^T) V, without the N x N matrix.
+//
+// Tensors are [batch, tokens, heads, dim], or [tokens, heads, dim] when packed. Row statistics are
+// [batch, heads, tokens], or [heads, tokens] when packed, in float32 (float64 for float64 inputs).
+// GPU calls are queued on the caller's stream and never synchronise.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "tilewise/error.h"
+#include "tilewise/tensor.h"
+
+namespace tilewise {
+
+// Where the sequences of a batch lie along the token axis. Index tensors are int32 or int64.
+// Rows that belong to no sequence are never read, and are zero in outputs and gradients.
+struct Sequences {
+  Tensor offsets = {};  // [batch + 1]. Packed: sequence b starts at row offsets[b].
+  Tensor lengths = {};  // [batch]. Only the first lengths[b] rows of sequence b are used.
+};
+
+// Which query lines up with which key, when their counts differ.
+enum class Alignment {
+  kBottomRight,  // The last with the last: query i has position i + keys - queries.
+  kTopLeft,      // The first with the first: query i has position i.
+};
+
+// A query at position p sees the keys from p - left to p + right. No value: no bound.
+struct Window {
+  std::optional<std::int64_t> left = {};
+  std::optional<std::int64_t> right = {};
+};
+
+// The mask is a pure function of the state, the sequence's index, the head and the two positions.
+struct Dropout {
+  double rate = 0;    // In [0, 1].
+  Tensor state = {};  // int64 [2], on the inputs' device: a seed and an offset.
+};
+
+// Where the inputs lie within a larger problem. Masks, ALiBi and dropout see the shifted values.
+struct Shard {
+  std::int64_t query_offset = 0;  // Added to every query's position.
+  std::int64_t key_offset = 0;    // Added to every key's position.
+  std::int64_t head_offset = 0;   // Added to the head that dropout sees.
+};
+
+// In order: scale, softcap, ALiBi, masks, softmax with sinks, dropout.
+struct Options {
+  std::optional<double> scale = {};  // Default: 1 / sqrt(head size of q).
+  bool causal = false;               // The same as window.right = 0.
+  Alignment alignment = Alignment::kBottomRight;
+  Window window = {};
+  std::int64_t chunk = 0;  // If positive, p sees j only where floor(p / chunk) = floor(j / chunk).
+  double softcap = 0;      // If positive, s becomes softcap * tanh(s / softcap).
+  Tensor alibi_slopes = {};  // [heads] or [batch, heads], any float type: s -= slope * |p - j|.
+  Tensor sinks = {};         // [heads], any float type: a score that only joins the denominator.
+  Dropout dropout = {};
+  Sequences queries = {};
+  Sequences keys = {};
+  Shard shard = {};
+  int spare_multiprocessors = 0;  // How many to leave free, for communication kernels.
+};
+
+// Query head h reads key head h / (query heads / key heads). v's head size may differ from q's.
+struct Inputs {
+  Tensor q;
+  Tensor k;
+  Tensor v;
+};
+
+// A row that sees no key gives zeros, and a log-sum-exp of minus infinity (or its sink).
+struct Outputs {
+  Tensor out;
+  Tensor lse = {};  // Natural log-sum-exp of each row. The backward needs it.
+  // What rounding took from lse. With it, the backward stays exact for scores of any size.
+  Tensor lse_residual = {};
+};
+
+struct OutputGradients {
+  Tensor out;
+  Tensor lse = {};
+};
+
+// All are overwritten.
+struct InputGradients {
+  Tensor q;
+  Tensor k;
+  Tensor v;
+  Tensor sinks = {};  // [heads], in the row statistics' type.
+  Tensor delta = {};  // A row statistic: sum(grad_out * out) - grad_lse.
+};
+
+// What a GPU call runs on. CPU calls need none of it.
+struct Resources {
+  void* stream = nullptr;     // A cudaStream_t.
+  void* workspace = nullptr;  // Device memory with any contents, for this call alone.
+  std::size_t workspace_bytes = 0;
+};
+
+void attention(const Inputs& inputs, const Outputs& outputs, const Options& options = {},
+               const Resources& resources = {});
+
+// `outputs` is trusted: pass those of a whole sequence with a part of its keys, and the result is
+// that part's share of the gradients. The same arguments give the same bits on every run.
+void attention_backward(const Inputs& inputs, const Outputs& outputs,
+                        const OutputGradients& output_gradients, const InputGradients& gradients,
+                        const Options& options = {}, const Resources& resources = {});
+
+// The workspace that the same arguments need. It depends on shapes, strides and alignment alone.
+std::size_t attention_workspace_bytes(const Inputs& inputs, const Outputs& outputs,
+                                      const Options& options = {});
+std::size_t attention_backward_workspace_bytes(const Inputs& inputs, const Outputs& outputs,
+                                               const OutputGradients& output_gradients,
+                                               const InputGradients& gradients,
+                                               const Options& options = {});
+
+// Offsets and lengths on a GPU are checked there. A call with bad ones writes zeros, and the next
+// call after it has run throws ValueError. This throws it at once; synchronise the stream first.
+void check_device_errors();
+
+}  // namespace tilewise

@@ -1,0 +1,19 @@
+// The GPU back end.
+#pragma once
+
+#include <cstddef>
+
+#include "problem/problem.h"
+
+namespace tilewise::cuda {
+
+std::size_t forward_workspace_bytes(const Problem& problem);
+void forward(const Problem& problem, const Resources& resources);
+
+std::size_t backward_workspace_bytes(const BackwardProblem& problem);
+void backward(const BackwardProblem& problem, const Resources& resources);
+
+// Throws the fault that a finished kernel has reported, if any. Never starts CUDA.
+void throw_reported_fault();
+
+}  // namespace tilewise::cuda
