@@ -1,0 +1,24 @@
+#include "tilewise/tensor.h"
+
+#include <algorithm>
+
+#include "problem/message.h"
+
+namespace tilewise {
+
+Tensor Tensor::contiguous(const void* data, DType dtype, std::initializer_list<std::int64_t> shape,
+                          Device device) {
+  if (shape.size() > kMaxRank) {
+    refuse("a tensor has at most ", kMaxRank, " axes, but the shape is ", Shape(shape), ".");
+  }
+  Tensor tensor{const_cast<void*>(data), dtype, device, static_cast<int>(shape.size())};
+  std::ranges::copy(shape, tensor.shape.begin());
+  std::uint64_t stride = 1;  // Unsigned: an absurd shape wraps, and the call then refuses it.
+  for (int axis = tensor.rank - 1; axis >= 0; --axis) {
+    tensor.strides[axis] = static_cast<std::int64_t>(stride);
+    stride *= tensor.shape[axis];
+  }
+  return tensor;
+}
+
+}  // namespace tilewise

@@ -1,0 +1,96 @@
+// Scale, masks, score transforms and dropout.
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include "problem/argument.h"
+#include "problem/steps.h"
+
+namespace tilewise {
+namespace {
+
+// Scores are float32 unless the inputs are float64.
+bool fits_scores(double value, DType dtype) {
+  return std::abs(value) <= (dtype == DType::kFloat64 ? std::numeric_limits<double>::max()
+                                                      : std::numeric_limits<float>::max());
+}
+
+// No two positions lie kUnbounded apart, so any longer reach means the same.
+int read_reach(const char* name, std::int64_t reach, const char* when_unused) {
+  if (reach < 0) refuse(name, " cannot be negative, but is ", reach, ". ", when_unused);
+  return static_cast<int>(lesser<std::int64_t>(reach, kUnbounded));
+}
+
+int read_shard_offset(const char* name, std::int64_t offset) {
+  if (offset < 0 || offset > kMaxTokens) {
+    refuse("the shard's ", name, " must be between 0 and ", kMaxTokens, ", but is ", offset, ".");
+  }
+  return static_cast<int>(offset);
+}
+
+MaskRule read_mask(const Options& options) {
+  constexpr const char* kNoBound = "For no bound, give that side no value.";
+  const int left =
+      read_reach("the window's left side", options.window.left.value_or(kUnbounded), kNoBound);
+  const int right =
+      read_reach("the window's right side", options.window.right.value_or(kUnbounded), kNoBound);
+  return {.left = left,
+          .right = options.causal ? 0 : right,
+          .chunk = read_reach("chunk", options.chunk, "For no chunks, pass 0."),
+          .bottom_right = options.alignment == Alignment::kBottomRight,
+          .query_offset = read_shard_offset("query offset", options.shard.query_offset),
+          .key_offset = read_shard_offset("key offset", options.shard.key_offset)};
+}
+
+View read_alibi_slopes(const Tensor& tensor, const Problem& problem) {
+  const Argument slopes("alibi_slopes", tensor, problem.device);
+  const std::array<std::int64_t, 2> full{problem.batch, problem.heads};
+  return slopes.require_floating()
+      .require_shape(Shape(full).last(tensor.rank == 2 ? 2 : 1), "[heads] or [batch, heads]")
+      .as_per_head();
+}
+
+void read_dropout(const Options& options, Problem& problem) {
+  const double rate = options.dropout.rate;
+  if (std::isnan(rate) || rate < 0 || rate > 1) {
+    refuse("the dropout rate must be between 0 and 1, but is ", rate, ".");
+  }
+  const DropoutRule rule =
+      DropoutRule::of(rate, read_shard_offset("head offset", options.shard.head_offset));
+  if (rate == 0 && !options.dropout.state) return;
+  const Indices state = Argument("the dropout state", options.dropout.state, problem.device)
+                            .require_dtype(DType::kInt64, "a seed and an offset")
+                            .require_vector(2, "a seed and an offset")
+                            .as_indices();
+  if (!rule) return;
+  problem.dropout = rule;
+  problem.dropout_state = state;
+}
+
+}  // namespace
+
+void read_options(const Options& options, Problem& problem) {
+  problem.scale = options.scale ? *options.scale : 1 / std::sqrt(problem.head_dim);
+  if (!fits_scores(problem.scale, problem.dtype)) {
+    refuse("scale must be finite in the scores' type, but is ", problem.scale, ".");
+  }
+  problem.softcap = options.softcap;
+  if (options.softcap < 0 || !fits_scores(options.softcap, problem.dtype)) {
+    refuse("softcap must be positive and finite, or 0 for none, but is ", options.softcap, ".");
+  }
+  problem.spare_multiprocessors = options.spare_multiprocessors;
+  if (options.spare_multiprocessors < 0) {
+    refuse("spare_multiprocessors cannot be negative, but is ", options.spare_multiprocessors, ".");
+  }
+  problem.mask = read_mask(options);
+  if (options.alibi_slopes) problem.alibi_slopes = read_alibi_slopes(options.alibi_slopes, problem);
+  if (options.sinks) {
+    problem.sinks = Argument("sinks", options.sinks, problem.device)
+                        .require_floating()
+                        .require_vector(problem.heads, "one for each query head")
+                        .as_per_head();
+  }
+  read_dropout(options, problem);
+}
+
+}  // namespace tilewise
