@@ -21,6 +21,8 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-Wall -Wextra)
+# g++ 12 warns falsely of overlapping copies inside std::string.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 
 file(GLOB sources CONFIGURE_DEPENDS src/api/*.cpp src/problem/*.cpp src/cuda/*.cpp)
 add_library(tilewise ${sources})

@@ -1,11 +1,24 @@
 find_package(GTest REQUIRED)
 find_package(OpenMP REQUIRED)
 
+function(add_test_program name)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE
+    tilewise tilewise_internals GTest::gmock GTest::gtest_main OpenMP::OpenMP_CXX)
+  # GoogleTest's macros are slow to optimise.
+  target_compile_options(${name} PRIVATE -O1)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+  add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
+endfunction()
+
 file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
-add_executable(tilewise_tests ${test_sources})
-target_link_libraries(tilewise_tests PRIVATE
-  tilewise tilewise_internals GTest::gmock GTest::gtest_main OpenMP::OpenMP_CXX)
-# GoogleTest's macros are slow to optimise.
-target_compile_options(tilewise_tests PRIVATE -O1)
-set_target_properties(tilewise_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-add_test(NAME tilewise_tests COMMAND tilewise_tests)
+add_test_program(tilewise_tests ${test_sources})
+
+# A program that links this libcuda.so.1 never meets the real one.
+add_library(fake_driver SHARED runtime/fake_driver.cpp)
+target_link_libraries(fake_driver PRIVATE tilewise_internals)
+set_target_properties(fake_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
+add_test_program(tilewise_runtime_tests runtime/runtime_test.cpp)
+target_link_libraries(tilewise_runtime_tests PRIVATE fake_driver)
+# Unlike a RUNPATH, an RPATH comes before LD_LIBRARY_PATH.
+target_link_options(tilewise_runtime_tests PRIVATE LINKER:--disable-new-dtags)
