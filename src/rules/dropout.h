@@ -30,15 +30,14 @@ struct DropoutRule {
   }
 };
 
-// The tickets of one head of one sequence.
+// The tickets of one head of one sequence. Heads share their keys' tickets: they are just more
+// rows.
 class DropoutTickets {
  public:
   constexpr DropoutTickets() = default;
   constexpr DropoutTickets(const DropoutRule& rule, u64 seed, u64 offset, int sequence, int head) {
-    const u64 place =
-        u64{static_cast<u32>(sequence)} << 32 | static_cast<u32>(head + rule.head_offset);
-    query_salt_ = mix(mix(mix(seed) + offset) + place);
-    key_salt_ = mix(query_salt_);
+    key_salt_ = mix(mix(mix(seed) + offset) + static_cast<u32>(sequence));
+    query_salt_ = mix(mix(key_salt_) + static_cast<u32>(head + rule.head_offset));
   }
 
   constexpr u32 query(int position) const { return ticket(query_salt_, position); }
