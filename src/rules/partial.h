@@ -19,7 +19,9 @@ struct Partial {
   Real sum = 0;
 
   // A sink is a part with one score and no value.
-  static constexpr Partial sink(Real score) { return {score, 1}; }
+  static constexpr Partial sink(Real score) {
+    return {score, score == -Math::kInfinity ? Real{0} : Real{1}};
+  }
 
   // What each side's unnormalised output must be multiplied by before the two are added.
   struct Factors {
@@ -29,8 +31,9 @@ struct Partial {
 
   constexpr Factors merge(const Partial& other) {
     const Real top = max < other.max ? other.max : max;
-    if (top == -Math::kInfinity && other.max == top) return {1, 1};
-    const Factors factors{Math::exp(max - top), Math::exp(other.max - top)};
+    const bool both_empty = top == -Math::kInfinity && other.max == top;
+    const Factors factors =
+        both_empty ? Factors{1, 1} : Factors{Math::exp(max - top), Math::exp(other.max - top)};
     sum = sum * factors.own + other.sum * factors.other;
     max = top;
     return factors;
