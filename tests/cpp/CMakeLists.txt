@@ -5,8 +5,9 @@ function(add_test_program name)
   add_executable(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE
     tilewise tilewise_internals GTest::gmock GTest::gtest_main OpenMP::OpenMP_CXX)
-  # GoogleTest's macros are slow to optimise.
-  target_compile_options(${name} PRIVATE -O1)
+  # GoogleTest's macros are slow to optimise. An overflow in the rules stops the test.
+  target_compile_options(${name} PRIVATE
+    -O1 -fsanitize=signed-integer-overflow -fsanitize-undefined-trap-on-error)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
   add_test(NAME ${name} COMMAND ${name} --gtest_brief=1)
 endfunction()
