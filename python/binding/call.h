@@ -1,0 +1,18 @@
+// One call: its Python arguments translated, then run.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "library.h"
+#include "tilewise/attention.h"
+
+namespace tilewise::python {
+
+// `tensors` is (q, k, v, out, lse, lse_residual), and `python_options` is a
+// tilewise._options.Options. A tensor that the C++ API can do without may be None.
+void forward(const Library& library, const nb::tuple& tensors, const nb::tuple& python_options);
+
+// `tensors` goes on with (grad_out, grad_lse, grad_q, grad_k, grad_v, grad_sinks, delta).
+void backward(const Library& library, const nb::tuple& tensors, const nb::tuple& python_options);
+
+}  // namespace tilewise::python

@@ -1,0 +1,49 @@
+// tilewise._core. Its Python types are in tilewise/_core.pyi.
+#include <nanobind/nanobind.h>
+
+#include <cstdint>
+#include <exception>
+
+#include "call.h"
+#include "library.h"
+#include "tilewise/attention.h"
+
+namespace tilewise::python {
+namespace {
+
+// nanobind turns the rest into RuntimeError, and std::bad_alloc into MemoryError.
+void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const ValueError& error) {
+    PyErr_SetString(PyExc_ValueError, error.what());
+  } catch (const TypeError& error) {
+    PyErr_SetString(PyExc_TypeError, error.what());
+  } catch (const UnsupportedError& error) {
+    PyErr_SetString(PyExc_NotImplementedError, error.what());
+  }
+}
+
+void define(nb::module_& module) {
+  nb::set_leak_warnings(false);  // PyTorch keeps operators, and what they refer to, past exit.
+  nb::register_exception_translator(translate_error);
+
+  nb::class_<Library>(module, "Library").def("forward", forward).def("backward", backward);
+  nb::class_<Capsules, Library>(module, "Capsules").def(nb::init<std::uintptr_t, nb::callable>());
+  nb::class_<Torch, Library>(module, "Torch")
+      .def(nb::init<nb::handle>())
+      .def("route", [](const Torch& torch, const nb::tuple& tensors, const nb::tuple& options) {
+        return static_cast<int>(torch.route(tensors, options));
+      });
+  module.attr("DIRECT") = static_cast<int>(Route::kDirect);
+  module.attr("AUTOGRAD") = static_cast<int>(Route::kAutograd);
+  module.attr("DISPATCHER") = static_cast<int>(Route::kDispatcher);
+
+  module.def("check_device_errors", check_device_errors,
+             "Raise the ValueError for bad offsets or lengths that a finished GPU call has found.");
+}
+
+}  // namespace
+}  // namespace tilewise::python
+
+NB_MODULE(_core, module) { tilewise::python::define(module); }

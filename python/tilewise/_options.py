@@ -1,0 +1,48 @@
+"""What every front end translates its arguments into, and the shapes of the results."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+
+class Options(NamedTuple):
+    """Everything about a call but q, k and v. `tilewise.attention` explains the fields.
+
+    The binding reads them in this order, and the PyTorch operators take them in it.
+    """
+
+    scale: float | None = None
+    causal: bool = False
+    window_left: int | None = None
+    window_right: int | None = None
+    softcap: float = 0.0
+    dropout_p: float = 0.0
+    align: str = "bottom_right"
+    chunk: int = 0
+    query_offset: int = 0
+    key_offset: int = 0
+    head_offset: int = 0
+    spare_multiprocessors: int = 0
+    heads_first: bool = False
+
+    sinks: Any = None
+    alibi_slopes: Any = None
+    dropout_seed: Any = None
+    cu_seqlens_q: Any = None
+    cu_seqlens_k: Any = None
+    seqused_q: Any = None
+    seqused_k: Any = None
+
+
+# The fields from here on are arrays.
+FIRST_ARRAY = Options._fields.index("sinks")
+
+
+# These run before the C++ API has checked the shapes, so they take any rank.
+def output_shape(q_shape: Sequence[int], v_shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(q_shape)[:-1] + tuple(v_shape)[-1:]
+
+
+def statistics_shape(q_shape: Sequence[int], options: Options) -> tuple[int, ...]:
+    """[batch, heads, tokens], or [heads, tokens] when packed."""
+    rows = tuple(q_shape)[:-1]
+    return rows if options.heads_first else rows[:-2] + rows[-2:][::-1]

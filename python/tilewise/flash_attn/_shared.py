@@ -1,0 +1,84 @@
+"""What the FlashAttention-2 and -3 mirrors have in common."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from tilewise import _core
+from tilewise._options import Options
+from tilewise.torch import _direct, _operators
+from tilewise.torch._direct import LIBRARY, Saved
+
+ROW_PADDING = 128  # flash-attn rounds the sizes of its side results up to this.
+
+
+def refuse(**arguments: object) -> None:
+    """Raise for the first of these that is given."""
+    for name, value in arguments.items():
+        if value is not None:
+            raise NotImplementedError(f"tilewise does not support {name} yet; it must be None.")
+
+
+def unpack(packed: Tensor, name: str, parts: int) -> Sequence[Tensor]:
+    """Split [..., parts, heads, dim]."""
+    if packed.dim() < 4 or packed.shape[-3] != parts:
+        raise ValueError(f"{name} must be [..., {parts}, heads, dim], but is {list(packed.shape)}.")
+    return packed.unbind(-3)
+
+
+def split_qkv(qkv: Tensor, num_heads_q: int | None) -> Sequence[Tensor]:
+    """Split [batch, tokens, 3, heads, dim] or [batch, tokens, q, k and v heads, dim]."""
+    if qkv.dim() != 4:
+        return unpack(qkv, "qkv", 3)
+    if (
+        num_heads_q is None
+        or not 0 < num_heads_q < qkv.shape[2]
+        or (qkv.shape[2] - num_heads_q) % 2
+    ):
+        raise ValueError(
+            f"qkv is {list(qkv.shape)}, so it must hold num_heads_q query heads and then as many "
+            f"key heads as value heads, but num_heads_q is {num_heads_q}."
+        )
+    key_heads = (qkv.shape[2] - num_heads_q) // 2
+    return qkv.split([num_heads_q, key_heads, key_heads], dim=2)
+
+
+def round_up(count: int) -> int:
+    return (count + ROW_PADDING - 1) // ROW_PADDING * ROW_PADDING
+
+
+def locate_rows(cu_seqlens: Tensor, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each packed row's sequence, its index within it, and whether it lies in a sequence at all."""
+    offsets = cu_seqlens.long().contiguous()
+    rows = torch.arange(tokens, device=offsets.device)
+    sequence = torch.searchsorted(offsets[1:-1], rows, right=True)
+    return sequence, rows - offsets[sequence], (rows >= offsets[0]) & (rows < offsets[-1])
+
+
+@torch.no_grad()
+def backward_into(
+    given: Sequence[Tensor | None], saved: Saved, grad_out: Tensor, options: Options
+) -> Tensor:
+    """Overwrite the given dq, dk and dv, and return sum(grad_out * out), padded with zeros."""
+    # FlashAttention-2 marks a row that sees no key with plus infinity.
+    saved = saved._replace(lse=saved.lse.nan_to_num(math.nan, -math.inf, -math.inf))
+    tensors: tuple[Any, ...] = (*saved, grad_out, None)
+    if is_compiling() or LIBRARY.route((*tensors, *given), options) != _core.DIRECT:
+        *gradients, _, delta = _operators.attention_backward(*tensors, *options)
+        for target, gradient in zip(given, gradients, strict=True):
+            if target is not None:
+                target.copy_(gradient)
+    else:
+        pairs = zip(given, saved[:3], strict=True)
+        targets = [torch.empty_like(like) if x is None else x for x, like in pairs]
+        delta = _direct.new_statistic(saved.q, options)
+        LIBRARY.backward((*tensors, *targets, None, delta), options)
+        torch.autograd.graph.increment_version(targets)
+
+    tokens, offsets = delta.shape[-1], options.cu_seqlens_q
+    padding = round_up(tokens) - tokens if offsets is None else ROW_PADDING * (len(offsets) - 1)
+    return torch.nn.functional.pad(delta, (0, padding))

@@ -1,0 +1,306 @@
+"""FlashAttention-2's functions, with its signatures.
+
+The backward is always deterministic and padding is always zeroed, so `deterministic` and
+`zero_tensors` change nothing. `max_seqlen` and `num_splits` are hints that tilewise does not need.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewise._options import Options
+from tilewise.flash_attn._shared import backward_into, refuse, unpack
+from tilewise.flash_attn._weights import signed_weights
+from tilewise.torch._direct import Saved
+from tilewise.torch._routing import attend, with_dropout_state
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Attention on [batch, tokens, heads, dim]: out, or (out, lse, S_dmask) if asked."""
+    options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    if return_attn_probs:
+        return _forward((q, k, v), options, True)[:3]
+    return attend(q, k, v, options, False)[0]
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """The same, on [batch, tokens, 3, heads, dim]."""
+    options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _attend(unpack(qkv, "qkv", 3), options, return_attn_probs)
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """The same, with k and v as [batch, tokens, 2, heads, dim]."""
+    options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _attend((q, *unpack(kv, "kv", 2)), options, return_attn_probs)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    """Attention on sequences packed as [tokens, heads, dim]."""
+    refuse(block_table=block_table)
+    options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options = options._replace(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    return _attend((q, k, v), options, return_attn_probs, (max_seqlen_q, max_seqlen_k))
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """The same, on [tokens, 3, heads, dim]."""
+    options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options = options._replace(cu_seqlens_q=cu_seqlens, cu_seqlens_k=cu_seqlens)
+    return _attend(unpack(qkv, "qkv", 3), options, return_attn_probs, (max_seqlen, max_seqlen))
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """The same, with k and v as [tokens, 2, heads, dim]."""
+    options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options = options._replace(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    longest = (max_seqlen_q, max_seqlen_k)
+    return _attend((q, *unpack(kv, "kv", 2)), options, return_attn_probs, longest)
+
+
+@torch.no_grad()
+def _flash_attn_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    return_softmax: bool,
+) -> tuple[Tensor, ...]:
+    """Return (out, lse, S_dmask, rng_state)."""
+    window = (window_size_left, window_size_right)
+    options = _options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes)
+    return _forward((q, k, v), options, return_softmax)
+
+
+@torch.no_grad()
+def _flash_attn_varlen_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int = -1,
+    window_size_right: int = -1,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    return_softmax: bool = False,
+    block_table: Tensor | None = None,
+    leftpad_k: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    zero_tensors: bool = False,
+    num_splits: int = 0,
+) -> tuple[Tensor, ...]:
+    """Return (out, lse, S_dmask, rng_state)."""
+    refuse(block_table=block_table, leftpad_k=leftpad_k)
+    window = (window_size_left, window_size_right)
+    options = _options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes)
+    options = options._replace(
+        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqused_k=seqused_k
+    )
+    return _forward((q, k, v), options, return_softmax, (max_seqlen_q, max_seqlen_k))
+
+
+def _flash_attn_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    deterministic: bool,
+    rng_state: Tensor | None = None,
+) -> Tensor:
+    """Overwrite dq, dk and dv, trusting out and softmax_lse, and return sum(dout * out)."""
+    window = (window_size_left, window_size_right)
+    options = _options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes)
+    options = options._replace(dropout_seed=rng_state if dropout_p else None)
+    return backward_into((dq, dk, dv), Saved(q, k, v, out, softmax_lse), dout, options)
+
+
+def _flash_attn_varlen_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size_left: int,
+    window_size_right: int,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    deterministic: bool,
+    rng_state: Tensor | None = None,
+    zero_tensors: bool = False,
+) -> Tensor:
+    """The same, for packed sequences."""
+    window = (window_size_left, window_size_right)
+    options = _options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes)
+    options = options._replace(
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        dropout_seed=rng_state if dropout_p else None,
+    )
+    return backward_into((dq, dk, dv), Saved(q, k, v, out, softmax_lse), dout, options)
+
+
+_wrapped_flash_attn_forward = _flash_attn_forward
+_wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
+_wrapped_flash_attn_backward = _flash_attn_backward
+_wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
+
+
+def _options(
+    dropout_p: float,
+    scale: float | None,
+    causal: bool,
+    window: Sequence[int],
+    softcap: float,
+    alibi_slopes: Tensor | None,
+) -> Options:
+    left, right = window
+    options = Options(
+        scale, causal, None if left < 0 else left, None if right < 0 else right, softcap, dropout_p
+    )
+    return options if alibi_slopes is None else options._replace(alibi_slopes=alibi_slopes.detach())
+
+
+def _attend(
+    qkv: Sequence[Tensor],
+    options: Options,
+    return_attn_probs: bool,
+    longest: tuple[int, int] | None = None,
+) -> Any:
+    if return_attn_probs:
+        return _forward(qkv, options, True, longest)[:3]
+    q, k, v = qkv
+    return attend(q, k, v, options, False)[0]
+
+
+def _forward(
+    qkv: Sequence[Tensor],
+    options: Options,
+    return_weights: bool,
+    longest: tuple[int, int] | None = None,
+) -> tuple[Tensor, ...]:
+    q, k, v = qkv
+    if options.dropout_p:
+        options = with_dropout_state(options, q)
+    out, lse = attend(q, k, v, options, True)
+    lse = lse.nan_to_num(math.nan, math.inf, math.inf)  # Its mark for a row that sees no key.
+    if not options.dropout_p:
+        return out, lse, q.new_empty(0), q.new_zeros(2, dtype=torch.int64)
+    weights = q.new_empty(0)
+    if return_weights:
+        weights = signed_weights(q, k, options, longest or (q.shape[1], k.shape[1]))
+    return out, lse, weights, options.dropout_seed

@@ -1,0 +1,1 @@
+"""Mirrors of flash_attn.layers."""

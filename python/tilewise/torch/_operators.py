@@ -1,0 +1,118 @@
+"""torch.ops.tilewise: the calls as PyTorch's compiler, tracers and vmap see them.
+
+attention(q, k, v, *options) gives (out, lse, lse_residual).
+attention_backward(*saved, grad_out, grad_lse, *options) gives the gradients of q, k, v and the
+sinks (empty without sinks), and delta = sum(grad_out * out) - grad_lse.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewise._options import Options
+from tilewise.torch import _direct
+from tilewise.torch._direct import Saved
+
+_SCHEMA_TYPES = {
+    float | None: "float?",
+    int | None: "SymInt?",
+    float: "float",
+    int: "SymInt",
+    bool: "bool",
+    str: "str",
+    Any: "Tensor?",
+}
+_OPTIONS = ", ".join(
+    f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in Options.__annotations__.items()
+)
+_INPUTS = "Tensor q, Tensor k, Tensor v"
+_GIVEN = "Tensor out, Tensor lse, Tensor? lse_residual, Tensor grad_out, Tensor? grad_lse"
+_OPTION_COUNT = len(Options._fields)
+
+_library = torch.library.Library("tilewise", "DEF")
+
+
+def split(arguments: Sequence[Any]) -> tuple[Sequence[Any], Options]:
+    """An operator's leading tensors, and its options."""
+    return arguments[:-_OPTION_COUNT], Options(*arguments[-_OPTION_COUNT:])
+
+
+def _new_outputs(tensors: Sequence[Any], options: Options) -> tuple[Tensor, ...]:
+    q, _, v = tensors
+    lse = _direct.new_statistic(q, options)
+    return _direct.new_output(q, v, options), lse, torch.empty_like(lse)
+
+
+def _new_gradients(tensors: Sequence[Any], options: Options) -> tuple[Tensor, ...]:
+    saved = Saved(*tensors[:-2])
+    *gradients, grad_sinks = _direct.new_gradients(saved, options)
+    delta = _direct.new_statistic(saved.q, options)
+    return *gradients, delta.new_empty(0) if grad_sinks is None else grad_sinks, delta
+
+
+def _run_backward(tensors: tuple[Any, ...], options: Options) -> None:
+    *others, grad_sinks, delta = tensors
+    grad_sinks = None if options.sinks is None else grad_sinks
+    _direct.LIBRARY.backward((*others, grad_sinks, delta), options)
+
+
+def _vmap(
+    operator: Any, info: Any, in_dims: Sequence[int | None], *arguments: Any
+) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
+    """Fold the mapped axis into the batch, unless an option's array ties the call to one batch."""
+    tensors, options = split(arguments)
+
+    def leading(tensor: Tensor, dim: int | None) -> Tensor:
+        if dim is None:
+            return tensor.expand(info.batch_size, *tensor.shape)
+        return tensor.movedim(dim, 0)
+
+    if any(isinstance(option, Tensor) for option in options):
+        pairs = list(zip(arguments, in_dims, strict=True))
+        calls = [
+            operator(*(x if dim is None else x.select(dim, i) for x, dim in pairs))
+            for i in range(info.batch_size)
+        ]
+        results = tuple(torch.stack(parts) for parts in zip(*calls, strict=True))
+    else:
+        stacked = [
+            x if x is None else leading(x, d) for x, d in zip(tensors, in_dims, strict=False)
+        ]
+        batch = stacked[0].shape[:2]
+        folded = operator(*(x if x is None else x.flatten(0, 1) for x in stacked), *options)
+        results = tuple(x.unflatten(0, batch) if x.dim() > 1 else leading(x, None) for x in folded)
+    return results, (0,) * len(results)
+
+
+def _define(
+    name: str,
+    tensors: str,
+    results: int,
+    allocate: Callable[[Sequence[Any], Options], tuple[Tensor, ...]],
+    run: Callable[[tuple[Any, ...], Options], None],
+) -> Any:
+    def fake(*arguments: Any) -> tuple[Tensor, ...]:
+        return allocate(*split(arguments))
+
+    def kernel(*arguments: Any) -> tuple[Tensor, ...]:
+        given, options = split(arguments)
+        outputs = allocate(given, options)
+        run((*given, *outputs), options)
+        return outputs
+
+    schema = f"{name}({tensors}, {_OPTIONS}) -> ({', '.join(['Tensor'] * results)})"
+    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    operator = getattr(torch.ops.tilewise, name).default
+    torch.library.register_fake(operator, fake, lib=_library)
+    torch.library.register_vmap(operator, functools.partial(_vmap, operator), lib=_library)
+    return operator
+
+
+attention = _define("attention", _INPUTS, 3, _new_outputs, _direct.LIBRARY.forward)
+attention_backward = _define(
+    "attention_backward", f"{_INPUTS}, {_GIVEN}", 5, _new_gradients, _run_backward
+)

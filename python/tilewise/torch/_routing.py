@@ -1,0 +1,71 @@
+"""Sends a call on PyTorch tensors down the cheapest route that is right."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from tilewise._core import AUTOGRAD, DIRECT, DISPATCHER
+from tilewise._options import Options
+from tilewise.torch import _autograd, _direct, _operators
+from tilewise.torch._direct import LIBRARY, Saved
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, return_lse: bool
+) -> tuple[Tensor, Any]:
+    """Return (out, lse). Unless it is asked for, lse may be None."""
+    if options.dropout_p or options.dropout_seed is not None:
+        options = with_dropout_state(options, q)
+    route = DISPATCHER if is_compiling() else LIBRARY.route((q, k, v), options)
+    if route == DIRECT:
+        return _direct.forward(q, k, v, options, return_lse)[:2]
+    if getattr(options.alibi_slopes, "requires_grad", False) and torch.is_grad_enabled():
+        raise NotImplementedError("attention: alibi_slopes gets no gradient; pass it detached.")
+    if route == AUTOGRAD:
+        result = _autograd.Eager.apply(q, k, v, options.sinks, options, return_lse)
+        return result if return_lse else (result, None)
+    out, lse, _ = _autograd.select(_operators.attention, _autograd.Transformed)(q, k, v, *options)
+    return out, lse
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, return_lse: bool
+) -> tuple[Tensor, Any]:
+    """`attend`, after autocast."""
+    if torch._C._is_any_autocast_enabled():
+        q, k, v = _autocast(q), _autocast(k), _autocast(v)
+    return attend(q, k, v, options, return_lse)
+
+
+def attention_backward(
+    saved: Sequence[Tensor], grad_out: Tensor, grad_lse: Tensor | None, options: Options
+) -> Sequence[Tensor]:
+    """`saved` is (q, k, v, out, lse)."""
+    if options.dropout_seed is not None:
+        options = with_dropout_state(options, saved[0])
+    return _autograd.gradients(Saved(*saved), grad_out, grad_lse, options)
+
+
+def with_dropout_state(options: Options, q: Tensor) -> Options:
+    """The state is a tensor on the device, so that graphs and checkpoints can replay its draw."""
+    seed = options.dropout_seed
+    if seed is None:
+        state = torch.randint(2**62, (2,), device=q.device)
+    elif isinstance(seed, (int, torch.SymInt, numbers.Integral)):
+        state = torch.full((2,), seed, dtype=torch.int64, device=q.device)
+    else:
+        return options
+    return options._replace(dropout_seed=state)
+
+
+def _autocast(x: Tensor) -> Tensor:
+    if not isinstance(x, Tensor) or not x.is_floating_point() or x.dtype == torch.float64:
+        return x
+    device = x.device.type
+    if device in {"cpu", "cuda"} and torch.is_autocast_enabled(device):
+        return x.to(torch.get_autocast_dtype(device))
+    return x

@@ -1,0 +1,112 @@
+"""torch.nn.functional.scaled_dot_product_attention."""
+
+import math
+import sys
+
+import torch
+from torch import Tensor
+
+from tilewise._options import Options
+from tilewise.torch._routing import attention
+
+_NAME = "scaled_dot_product_attention"
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """PyTorch's function of this name, on [..., heads, tokens, dim].
+
+    `attn_mask` may be `causal_lower_right(...)` or `causal_upper_left(...)`, but not yet a tensor.
+    """
+    align = "top_left"
+    if attn_mask is not None:
+        align = _alignment_of(attn_mask, is_causal, query, key)
+        is_causal = True
+    options = Options(scale, is_causal, dropout_p=dropout_p, align=align, heads_first=True)
+    if _needs_no_broadcast(query, key, value, enable_gqa):
+        return attention(query, key, value, options, False)[0]
+
+    shape, (q, k, v) = _broadcast(query, key, value, enable_gqa)
+    return attention(q, k, v, options, False)[0].reshape(shape)
+
+
+def _alignment_of(mask: Tensor, is_causal: bool, query: Tensor, key: Tensor) -> str:
+    bias = sys.modules.get("torch.nn.attention.bias")  # Importing it takes seconds.
+    if bias is None or not isinstance(mask, bias.CausalBias):
+        raise NotImplementedError(
+            f"{_NAME}: attn_mask tensors are not supported yet. Use is_causal, causal_lower_right "
+            "or causal_upper_left, or the window and length keywords of tilewise.attention."
+        )
+    if is_causal:
+        raise ValueError(f"{_NAME}: is_causal must be False when attn_mask is a causal bias.")
+    sizes, lengths = (mask.seq_len_q, mask.seq_len_kv), (query.shape[-2], key.shape[-2])
+    if mask.variant == bias.CausalVariant.UPPER_LEFT or sizes[0] == sizes[1]:
+        return "top_left"  # PyTorch treats both as is_causal, whatever their sizes.
+    if sizes != lengths:
+        raise ValueError(f"{_NAME}: attn_mask is for lengths {sizes}, but they are {lengths}.")
+    return "bottom_right"
+
+
+def _needs_no_broadcast(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
+    q, k, v = query.shape, key.shape, value.shape
+    return (
+        len(q) == len(k) == len(v) == 4
+        and q[0] == k[0] == v[0]
+        and k[1] == v[1]
+        and (enable_gqa or k[1] == q[1] or k[1] == 1)
+        and k[1] != 0
+    )
+
+
+def _broadcast(
+    query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
+) -> tuple[tuple[int, ...], list[Tensor]]:
+    """The result's shape, and the inputs as [batch, heads, tokens, dim]."""
+    inputs = [query, key, value]
+    rank = max(query.dim(), key.dim(), value.dim())
+    if min(query.dim(), key.dim(), value.dim()) < (3 if enable_gqa else 2):
+        raise _mismatch("the inputs need 2 dimensions or more, and 3 with enable_gqa", inputs)
+    q, k, v = (x[(None,) * (max(rank, 3) - x.dim())] for x in inputs)
+
+    key_heads, value_heads = k.shape[-3], v.shape[-3]
+    heads_rank = 3 if enable_gqa else 2
+    try:
+        leading = torch.broadcast_shapes(*(x.shape[:-heads_rank] for x in (q, k, v)))
+    except RuntimeError as error:
+        rule = "leading dimensions must broadcast, and grouped heads need enable_gqa=True"
+        raise _mismatch(rule, inputs) from error
+    *batch, heads = (*leading, q.shape[-3]) if enable_gqa else leading
+    if heads == 0:
+        k, v = k.sum(-3, keepdim=True), v.sum(-3, keepdim=True)  # One head that nothing reads.
+    elif key_heads != value_heads:
+        if 0 in {key_heads, value_heads} or heads % key_heads or heads % value_heads:
+            raise _mismatch("key heads and value heads must divide query heads", inputs)
+        common = math.lcm(int(key_heads), int(value_heads))
+        k, v = _repeat_heads(k, common), _repeat_heads(v, common)
+
+    def flatten(x: Tensor, count: int) -> Tensor:
+        rows = (count, *x.shape[-2:])
+        return x.expand(*batch, *rows).reshape(math.prod(batch), *rows)
+
+    shape = (*batch, heads, q.shape[-2], v.shape[-1])[-rank:]
+    return shape, [flatten(q, heads), flatten(k, k.shape[-3]), flatten(v, v.shape[-3])]
+
+
+def _repeat_heads(x: Tensor, heads: int) -> Tensor:
+    """A view, where x has one head or all of them."""
+    copies = heads // x.shape[-3]
+    return x.unsqueeze(-3).expand(*x.shape[:-2], copies, *x.shape[-2:]).flatten(-4, -3)
+
+
+def _mismatch(rule: str, inputs: list[Tensor]) -> ValueError:
+    q, k, v = (list(x.shape) for x in inputs)
+    return ValueError(f"{_NAME}: {rule}, but query is {q}, key is {k} and value is {v}.")
