@@ -62,12 +62,10 @@ def apply_rotary_emb(
     max_seqlen: int | None = None,
 ) -> Tensor:
     """Rotate [batch, tokens, heads, dim], or [tokens, heads, dim] with `cu_seqlens`."""
-    if not (x.requires_grad and torch.is_grad_enabled()):
+    if not _is_recorded(x):
         return apply_rotary(x, cos, sin, seqlen_offsets, cu_seqlens, None, interleaved, inplace)
     out = _Rotation.apply(x, cos, sin, seqlen_offsets, cu_seqlens, interleaved)
-    if inplace:
-        x.data.copy_(out)  # Past autograd, which refuses to write into leaves and unbound views.
-    return out
+    return _overwrite(x, out) if inplace else out
 
 
 apply_rotary_emb_func = apply_rotary_emb
@@ -86,9 +84,7 @@ def apply_rotary_emb_qkv_(
     """Rotate q and k in place, in [batch, tokens, 3, heads, dim] or with their heads in a row."""
     q, k, v = split_qkv(qkv, num_heads_q)
     cos_k, sin_k = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
-    q = apply_rotary_emb(q, cos, sin, interleaved, True, seqlen_offsets)
-    k = apply_rotary_emb(k, cos_k, sin_k, interleaved, True, seqlen_offsets)
-    return _rejoin(qkv, [q, k, v])
+    return _rotate_parts(qkv, [(q, cos, sin), (k, cos_k, sin_k)], v, interleaved, seqlen_offsets)
 
 
 def apply_rotary_emb_kv_(
@@ -100,14 +96,35 @@ def apply_rotary_emb_kv_(
 ) -> Tensor:
     """Rotate k in place, in [batch, tokens, 2, heads, dim]."""
     k, v = unpack(kv, "kv", 2)
-    return _rejoin(kv, [apply_rotary_emb(k, cos, sin, interleaved, True, seqlen_offsets), v])
+    return _rotate_parts(kv, [(k, cos, sin)], v, interleaved, seqlen_offsets)
 
 
-def _rejoin(packed: Tensor, parts: list[Tensor]) -> Tensor:
-    """`packed` already has the parts' values, but only they carry the rotation's derivative."""
-    if not (packed.requires_grad and torch.is_grad_enabled()):
+def _rotate_parts(
+    packed: Tensor,
+    parts: list[tuple[Tensor, Tensor, Tensor]],
+    v: Tensor,
+    interleaved: bool,
+    offsets: int | Tensor,
+) -> Tensor:
+    """`parts` are the views of `packed` that come before v, each with its cos and sin."""
+    recorded = _is_recorded(packed)
+    rotated = [apply_rotary_emb(*part, interleaved, not recorded, offsets) for part in parts]
+    if not recorded:
         return packed
-    return torch.cat(parts, 2) if packed.dim() == 4 else torch.stack(parts, 2)
+    join = torch.cat if packed.dim() == 4 else torch.stack
+    return _overwrite(packed, join([*rotated, v], 2))
+
+
+def _is_recorded(x: Tensor) -> bool:
+    return x.requires_grad and torch.is_grad_enabled()
+
+
+def _overwrite(x: Tensor, rotated: Tensor) -> Tensor:
+    try:
+        return x.copy_(rotated)
+    except RuntimeError:  # Autograd refuses leaves and unbound views, which flash-attn accepts.
+        x.data.copy_(rotated)
+        return rotated
 
 
 class RotaryEmbedding(torch.nn.Module):

@@ -1,0 +1,148 @@
+"""The accuracy criterion, and the ways to run a call under it."""
+
+import contextlib
+import functools
+import math
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+
+import reference
+import tilewise
+
+native = functools.partial(tilewise.attention, return_lse=True)
+
+
+def on_devices(cpu, cuda):
+    """Parametrise (device, dtype). The GPU computes only in 16 bits."""
+    rows = [pytest.param("cpu", dtype, id=f"cpu-{str(dtype)[6:]}") for dtype in cpu]
+    rows += [
+        pytest.param("cuda", dtype, id=f"cuda-{str(dtype)[6:]}", marks=pytest.mark.gpu)
+        for dtype in cuda
+    ]
+    return pytest.mark.parametrize(("device", "dtype"), rows)
+
+
+HALVES = (torch.bfloat16, torch.float16)
+every_dtype = on_devices((*HALVES, torch.float32, torch.float64), HALVES)
+
+
+def randn(*shape, device="cpu", dtype=torch.bfloat16):
+    """Drawn on the CPU, so that both devices see the same values."""
+    return torch.randn(shape).to(device, dtype)
+
+
+def random_qkv(device="cpu", dtype=torch.bfloat16, shape=(2, 100, 4, 64)):
+    return [randn(*shape, device=device, dtype=dtype) for _ in "qkv"]
+
+
+@contextlib.contextmanager
+def poisoned_allocator():
+    """Fills new outputs and workspace with NaN, which PyTorch does in its deterministic mode."""
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(False)
+
+
+def differentiate(attend, q, k, v, grad_out, grad_lse=None, **options):
+    """The results and gradients, by name, of a function that returns out or (out, lse)."""
+    leaves = {"dq": q, "dk": k, "dv": v, "dsinks": options.get("sinks")}
+    leaves = {name: x.detach().requires_grad_() for name, x in leaves.items() if x is not None}
+    if "dsinks" in leaves:
+        options["sinks"] = leaves["dsinks"]
+    outputs = attend(leaves["dq"], leaves["dk"], leaves["dv"], **options)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    given = [(y, g) for y, g in zip(outputs, (grad_out, grad_lse), strict=False) if g is not None]
+    gradients = torch.autograd.grad(
+        [y for y, _ in given],
+        list(leaves.values()),
+        [g.to(y.dtype) for y, g in given],
+        materialize_grads=True,
+    )
+    results = dict(zip(("out", "lse"), (y.detach() for y in outputs), strict=False))
+    return results | dict(zip(leaves, gradients, strict=True))
+
+
+def check(q, k, v, grad_out=None, grad_lse=None, *, label="", attend=None, **options):
+    """Compare tilewise, or `attend(q, k, v)`, with the reference under `options`."""
+    __tracebackhide__ = True
+    if grad_out is None:
+        grad_out = randn(*q.shape[:-1], v.shape[-1], device=q.device, dtype=q.dtype)
+    with poisoned_allocator():
+        if attend is None:
+            ours = differentiate(native, q, k, v, grad_out, grad_lse, **options)
+        else:
+            ours = differentiate(attend, q, k, v, grad_out, grad_lse)
+    plain = differentiate(reference.attention, q, k, v, grad_out, grad_lse, **options)
+    if options.get("sinks") is not None:
+        options["sinks"] = options["sinks"].double()
+    exact = differentiate(
+        reference.attention, q.double(), k.double(), v.double(), grad_out, grad_lse, **options
+    )
+    faults = [fault for name in ours if (fault := _fault(name, ours, plain, exact))]
+    if faults:
+        pytest.fail(f"{label}: {'; '.join(faults)}", pytrace=False)
+    return ours
+
+
+def _fault(name, *results):
+    """The error may be twice plain attention's, plus the rounding that no method avoids."""
+    ours, plain, exact = (result[name] for result in results)
+    if ours.shape != exact.shape:
+        return f"{name} is {list(ours.shape)}, not {list(exact.shape)}"
+    if ours.numel() == 0:
+        return None
+    dtype = results[0]["out"].dtype
+    error, plain_error = ((x - exact).abs().masked_fill(x == exact, 0) for x in (ours, plain))
+    largest = exact.nan_to_num(0, 0, 0).abs().max().item()
+    # Plain attention can be exact by luck, and in float64 it is the reference itself.
+    stored = torch.finfo(dtype).eps / 2 * largest
+    summed = (1e-13 if dtype == torch.float64 else 1e-6) * max(largest, 1)
+    bound = 2 * plain_error.nan_to_num(0, 0).max().item() + stored + summed
+    error = error.nan_to_num(math.inf, math.inf)
+    wrong = error > bound
+    if not wrong.any():
+        return None
+    places = wrong.nonzero()
+    worst = places[error[wrong].argmax()].tolist()
+    return (
+        f"{name}{worst} is {ours[tuple(worst)]:.6g}, not {exact[tuple(worst)]:.6g} "
+        f"({error.max() / bound:.3g} times the bound; {len(places)} wrong, within "
+        f"{places.amin(0).tolist()}..{places.amax(0).tolist()} of {list(ours.shape)})"
+    )
+
+
+def check_cases(cases, device, dtype):
+    """Run every case, and report each failure on one line."""
+    __tracebackhide__ = True
+    failures = []
+    for case in cases:
+        try:
+            case.check(device, dtype)
+        except pytest.fail.Exception as failure:
+            failures.append(failure.msg)
+    if failures:
+        pytest.fail(
+            "\n".join([f"{len(failures)} of {len(cases)} cases:", *failures[:4]]), pytrace=False
+        )
+
+
+def assert_same_bits(actual, expected):
+    __tracebackhide__ = True
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def run_python(script, **environment):
+    """Run a script in a new process, and return what it printed."""
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    done = subprocess.run(
+        command, env=os.environ | environment, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout

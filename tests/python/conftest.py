@@ -1,0 +1,20 @@
+import pytest
+import torch
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def _isolated():
+    """The same random numbers in any order, and no GPU memory kept from other test processes."""
+    torch.manual_seed(0)
+    yield
+    torch.cuda.empty_cache()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
