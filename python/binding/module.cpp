@@ -5,6 +5,8 @@
 #include <exception>
 
 #include "call.h"
+#include "cuda/driver.h"
+#include "cuda/runtime.h"
 #include "library.h"
 #include "tilewise/attention.h"
 
@@ -24,6 +26,11 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
+void wait_for_default_stream(int device) {
+  const cuda::DeviceScope scope(device);
+  cuda::check(cuda::driver().stream_synchronize(nullptr), "wait for the default stream");
+}
+
 void define(nb::module_& module) {
   nb::set_leak_warnings(false);  // PyTorch keeps operators, and what they refer to, past exit.
   nb::register_exception_translator(translate_error);
@@ -39,6 +46,8 @@ void define(nb::module_& module) {
   module.attr("AUTOGRAD") = static_cast<int>(Route::kAutograd);
   module.attr("DISPATCHER") = static_cast<int>(Route::kDispatcher);
 
+  module.def("wait_for_default_stream", wait_for_default_stream,
+             nb::call_guard<nb::gil_scoped_release>());
   module.def("check_device_errors", check_device_errors,
              "Raise the ValueError for bad offsets or lengths that a finished GPU call has found.");
 }

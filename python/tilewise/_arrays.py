@@ -95,7 +95,7 @@ class _Place:
             call(_core.Capsules(stream, allocate_workspace), tensors, options._replace(**exported))
             if self._on_gpu and not self._is_cupy:
                 # DLPack can make our stream wait for the library's, but not the reverse.
-                _core.synchronize(self._device_index, stream)
+                _core.wait_for_default_stream(self._device_index)
 
     def _with_seed_array(self, options: Options) -> Options:
         if not isinstance(options.dropout_seed, numbers.Integral):

@@ -39,6 +39,7 @@ Driver bind() {
           .function_set_attribute = symbol("cuFuncSetAttribute"),
           .launch_kernel = symbol("cuLaunchKernelEx"),
           .tensor_map_encode_tiled = symbol("cuTensorMapEncodeTiled"),
+          .stream_synchronize = symbol("cuStreamSynchronize"),
           .host_alloc = symbol("cuMemHostAlloc")};
 }
 

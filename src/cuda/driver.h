@@ -26,6 +26,7 @@ struct Driver {
   decltype(&cuFuncSetAttribute) function_set_attribute;
   decltype(&cuLaunchKernelEx) launch_kernel;
   decltype(&cuTensorMapEncodeTiled) tensor_map_encode_tiled;
+  decltype(&cuStreamSynchronize) stream_synchronize;
   decltype(&cuMemHostAlloc) host_alloc;
 };
 

@@ -109,9 +109,9 @@ def dropout_mask(rate, state, sequences, heads, query_positions, key_positions):
     """[sequences, heads, queries, keys]: True where src/rules/dropout.h keeps the weight."""
     state = [state, state] if isinstance(state, int) else state.tolist()
     seed, offset = np.array(state, np.int64).view(np.uint64).reshape(2, 1, 1)
-    place = np.array(sequences, np.uint64)[:, None] << np.uint64(32) | np.array(heads, np.uint64)
-    query_salt = _mix(_mix(_mix(seed) + offset) + place)
-    query, key = _tickets(query_salt, query_positions), _tickets(_mix(query_salt), key_positions)
+    key_salt = _mix(_mix(_mix(seed) + offset) + np.array(sequences, np.uint64)[:, None])
+    query_salt = _mix(_mix(key_salt) + np.array(heads, np.uint64))
+    query, key = _tickets(query_salt, query_positions), _tickets(key_salt, key_positions)
     threshold = 2 * int(min(rate * 2**31, 2**31 - 1))
     return (query[..., :, None] * key[..., None, :]) & 0xFFFFFFFF >= threshold
 
