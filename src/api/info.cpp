@@ -1,5 +1,6 @@
 #include "tilewise/info.h"
 
+#include "cpu/cpu.h"
 #include "cuda/describe.h"
 
 namespace tilewise {
@@ -8,6 +9,7 @@ const char* version() { return TILEWISE_VERSION; }
 
 std::vector<Fact> describe_system() {
   std::vector<Fact> facts;
+  cpu::describe(facts);
   cuda::describe(facts);
   return facts;
 }

@@ -23,3 +23,5 @@ add_test_program(tilewise_runtime_tests runtime/runtime_test.cpp)
 target_link_libraries(tilewise_runtime_tests PRIVATE fake_driver)
 # Unlike a RUNPATH, an RPATH comes before LD_LIBRARY_PATH.
 target_link_options(tilewise_runtime_tests PRIVATE LINKER:--disable-new-dtags)
+
+add_subdirectory(cpu)

@@ -1,0 +1,314 @@
+// The backward pass: FlashAttention-2, Algorithm 2, with its loops exchanged. A tile's panels of Q,
+// dO and dQ stay in the second-level cache while blocks of K, V, dK and dV stream past.
+//
+// Each key receives its panels' shares in the order of the panels. Where threads share a group, a
+// tile follows the one before it through the keys, a block behind, so the order and the bits are
+// the same for any number of threads.
+#include <span>
+#include <vector>
+
+#include "cpu/dispatch.h"
+#include "cpu/panel.h"
+#include "cpu/schedule.h"
+#include "cpu/threads.h"
+
+namespace tilewise::cpu {
+namespace {
+
+template <class Real>
+struct BackwardPanel : Panel<Real> {
+  GradientLanes<Real> statistics;
+  Matrix<Real> q_columns, grad_out_columns;  // [word along dim][query]
+  Matrix<Real> q_rows, grad_out_rows;        // [word along queries][dim]
+  Matrix<Real> grad_q;                       // [dim][query]
+};
+
+// One group's dK and dV while they are summed, before the scale and dropout's scale.
+template <class Real>
+struct KeySums {
+  int rows;
+  Matrix<Real> k, v;
+
+  KeySums(const Problem& problem, const Engine<Real>& engine, Scratch& scratch, const Group& group)
+      : rows(engine.padded(group.keys.length)),
+        k(scratch.matrix<Real>(rows, problem.head_dim)),
+        v(scratch.matrix<Real>(rows, problem.value_dim)) {}
+};
+
+// A tile's place in its group's line. Each announces the lowest key that it has done with.
+struct Turn {
+  static constexpr int kFinished = -1;
+  const Countdown* ahead = nullptr;
+  Countdown* own = nullptr;
+
+  void wait_for(int key) const {
+    if (ahead != nullptr) ahead->wait_until(key);
+  }
+  void pass(int key) const {
+    if (own != nullptr) own->lower_to(key);
+  }
+};
+
+template <class Real>
+struct SharedGroup {
+  KeySums<Real> sums;
+  std::vector<Countdown> progress;  // One for each tile.
+};
+
+template <class Real>
+class BackwardWorker {
+ public:
+  BackwardWorker(const BackwardProblem& problem, const Engine<Real>& engine,
+                 std::span<double> sink_sums, int max_panels)
+      : problem_(problem),
+        engine_(engine),
+        sink_sums_(sink_sums),
+        all_panels_(scratch_.take<BackwardPanel<Real>>(max_panels)) {
+    for (auto& panel : std::span(all_panels_, max_panels)) {
+      panel.q_columns = panel_matrix<Real>(scratch_, engine.words(problem.head_dim));
+      panel.grad_out_columns = panel_matrix<Real>(scratch_, engine.words(problem.value_dim));
+      panel.q_rows = scratch_.matrix<Real>(engine.words(kPanelRows), problem.head_dim);
+      panel.grad_out_rows = scratch_.matrix<Real>(engine.words(kPanelRows), problem.value_dim);
+      panel.grad_q = panel_matrix<Real>(scratch_, problem.head_dim);
+    }
+    if (problem.softcap > 0) cap_slopes_ = panel_matrix<Real>(scratch_, engine.key_block);
+    if (engine.per_word > 1) grad_scores_right_ = panel_matrix<Real>(scratch_, engine.key_block);
+  }
+
+  void run_alone(const BackwardTask& task) {
+    Scratch scratch;
+    const KeySums<Real> sums(problem_, engine_, scratch, task.group);
+    for (i64 tile = 0; tile < task.tiles; ++tile) run_tile(task, tile, sums, {});
+  }
+
+  // Others wait for this, so it must not throw.
+  void run_shared(const BackwardTask& task, SharedGroup<Real>& shared) noexcept {
+    Countdown* own = &shared.progress[task.first_tile];
+    run_tile(task, task.first_tile, shared.sums, {task.first_tile > 0 ? own - 1 : nullptr, own});
+  }
+
+ private:
+  void run_tile(const BackwardTask& task, i64 tile, const KeySums<Real>& sums, Turn turn) {
+    const Group& group = task.group;
+    const RowRange rows = group.run(tile, task.panels * kPanelRows);
+    const Interval wanted = group.visibility.keys_of_any(group.tokens_of(rows));
+    if (tile == 0) {
+      clear(sums.k, sums.rows);
+      clear(sums.v, sums.rows);
+    }
+    panels_ = {all_panels_, static_cast<std::size_t>(ceil_div(rows.count, kPanelRows))};
+    for (i64 index = tile * task.panels; auto& panel : panels_) {
+      start(panel, group, group.run(index++, kPanelRows));
+    }
+
+    const int size = engine_.key_block;
+    turn.wait_for(round_up(wanted.end, size));
+    turn.pass(round_up(wanted.end, size));
+    for (const Block block : Blocks::covering(wanted, {}, size, size)) {
+      const Interval keys = trim({block.begin, block.begin + size}, wanted, engine_.granule);
+      k_.load(group, keys);
+      v_.load(group, keys);
+      tickets_.draw(group, keys);
+      turn.wait_for(block.begin);
+      for (auto& panel : panels_) step(panel, trim(keys, panel.keys_of_any, engine_.granule), sums);
+      turn.pass(block.begin);
+    }
+
+    for (const auto& panel : panels_) store_grad_q(panel);
+    turn.wait_for(Turn::kFinished);
+    for (const auto& panel : panels_) add_grad_sinks(panel);
+    turn.pass(Turn::kFinished);
+    if (tile + 1 == task.tiles) {
+      store_key_sums(group, sums.k, problem_.scale, problem_.grad_k, problem_.head_dim);
+      store_key_sums(group, sums.v, problem_.dropout.keep_scale, problem_.grad_v,
+                     problem_.value_dim);
+    }
+  }
+
+  void step(BackwardPanel<Real>& panel, Interval keys, const KeySums<Real>& sums) {
+    if (keys.empty()) return;
+    const int count = keys.size();
+    const int queries = engine_.padded(panel.rows.count);
+    const int dim = problem_.head_dim;
+    const int value_dim = problem_.value_dim;
+
+    // S^T = K Q^T and dP^T = V dO^T
+    ScoreTile<Real> tile{scores_, count, queries};
+    engine_.multiply(
+        {k_.rows_from(keys.begin), panel.q_columns, scores_, count, queries, engine_.words(dim)});
+    if (panel.group.has_few_rows()) redo_as_the_forward_did(panel, keys);
+    panel.score(problem_, engine_, keys, tile, cap_slopes_);
+    engine_.multiply({v_.rows_from(keys.begin), panel.grad_out_columns, grad_weights_, count,
+                      queries, engine_.words(value_dim)});
+
+    engine_.gradients({tile, grad_weights_, cap_slopes_, &panel.statistics, grad_scores_right_},
+                      tickets_.tile(panel, keys));
+    const LeftOperand<Real> weights{scores_.data, scores_.stride};
+    const LeftOperand<Real> grad_scores{grad_weights_.data, grad_weights_.stride};
+
+    // dV += P^T dO,  dK += dS^T Q  and  dQ^T += K^T dS^T
+    const auto add = [&](LeftOperand<Real> a, Matrix<Real> b, Matrix<Real> c, int rows, int columns,
+                         int depth) {
+      engine_.multiply({a, b, c, rows, columns, engine_.words(depth), /*accumulate=*/true});
+    };
+    add(weights, panel.grad_out_rows, sums.v.from(keys.begin), count, value_dim, queries);
+    add(grad_scores, panel.q_rows, sums.k.from(keys.begin), count, dim, queries);
+    add(k_.transposed_from(keys.begin), grad_scores_right_, panel.grad_q, dim, queries, count);
+  }
+
+  // The forward sums the dot products of few rows in another order. A huge score that differs from
+  // the forward's in its last place would get a weight of zero or infinity.
+  void redo_as_the_forward_did(const Panel<Real>& panel, Interval keys) {
+    const Kernels<Real>& plain = engine_.plain;
+    plain.pack_rows(rows_of(problem_.q, problem_.head_dim, panel), kFewRows, staging_);
+    plain.few_scores(staging_, k_in_place_.find(panel.group, keys),
+                     {scores_, keys.size(), panel.rows.count}, {});
+  }
+
+  void start(BackwardPanel<Real>& panel, const Group& group, RowRange range) {
+    panel.assign(problem_, group, range);
+    const auto pack = [&](const View& view, int dim, Matrix<Real> columns, Matrix<Real> rows) {
+      const Rows source = rows_of(view, dim, panel);
+      pack_columns(engine_, source, staging_, columns);
+      engine_.pack_interleaved(source, engine_.padded(range.count), rows);
+    };
+    pack(problem_.q, problem_.head_dim, panel.q_columns, panel.q_rows);
+    pack(problem_.grad_out, problem_.value_dim, panel.grad_out_columns, panel.grad_out_rows);
+    clear(panel.grad_q, round_up(problem_.head_dim, kMaxLanes));
+    load_statistics(panel);
+  }
+
+  // delta = rowsum(dO * O) - dLSE. The sum is the diagonal of O dO^T, taken by the product that
+  // makes dP, so that the two cancel exactly in a row that gives all its weight to one key.
+  void load_statistics(BackwardPanel<Real>& panel) {
+    const int count = round_up(panel.rows.count, kMaxLanes);
+    engine_.pack_rows(rows_of(problem_.out, problem_.value_dim, panel), count, staging_);
+    for (int i = 0; i < count; i += kMaxLanes) {
+      engine_.multiply({{staging_[i], staging_.stride},
+                        panel.grad_out_columns.from(0, i),
+                        scores_.from(i, i),
+                        kMaxLanes,
+                        kMaxLanes,
+                        engine_.words(problem_.value_dim)});
+    }
+
+    constexpr Real kInfinity = ScalarMath<Real>::kInfinity;
+    const Group& group = panel.group;
+    GradientLanes<Real>& lanes = panel.statistics;
+    lanes = {};
+    std::ranges::fill(lanes.lse, kInfinity);
+    group.for_each_row(panel.rows, [&](int i, int token, int head) {
+      const auto lse = read_statistic<Real>(problem_.lse, group, token, head);
+      if (lse != -kInfinity) {
+        lanes.lse[i] = lse;
+        lanes.lse_residual[i] = read_statistic<Real>(problem_.lse_residual, group, token, head);
+      }
+      const Real delta =
+          scores_[i][i] - read_statistic<Real>(problem_.grad_lse, group, token, head);
+      write_statistic(problem_.delta, group, token, head, delta);
+      // A row with no weights passes nothing on, not even the NaN that a merge makes of its dLSE.
+      if (lse != -kInfinity) lanes.delta[i] = delta;
+    });
+  }
+
+  void store_grad_q(const BackwardPanel<Real>& panel) {
+    engine_.transpose(panel.grad_q, problem_.head_dim, panel.rows.count, staging_);
+    store(staging_, problem_.scale, rows_of(problem_.grad_q, problem_.head_dim, panel));
+  }
+
+  // A sink is a key with no value: its dP is 0, so its dS is -P delta.
+  void add_grad_sinks(const BackwardPanel<Real>& panel) {
+    if (sink_sums_.empty()) return;
+    const GradientLanes<Real>& lanes = panel.statistics;
+    double* sums = &sink_sums_[i64{panel.group.sequence} * problem_.heads];
+    panel.group.for_each_row(panel.rows, [&](int i, int /*token*/, int head) {
+      const auto sink = static_cast<Real>(read_head_value(problem_.sinks, 0, head));
+      sums[head] -= std::exp((sink - lanes.lse[i]) - lanes.lse_residual[i]) * lanes.delta[i];
+    });
+  }
+
+  void store_key_sums(const Group& group, Matrix<Real> sums, double factor, const View& view,
+                      int dim) {
+    for (int key = 0; key < group.keys.length; key += kPanelRows) {
+      store(sums.from(key), factor, finder_.keys(view, dim, group, {key, key + kPanelRows}));
+    }
+  }
+
+  void store(Matrix<Real> from, double factor, const Rows& rows) {
+    std::array<Real, kPanelRows> factors;
+    factors.fill(static_cast<Real>(factor));
+    engine_.store_rows(from, factors.data(), rows);
+  }
+
+  Rows rows_of(const View& view, int dim, const Panel<Real>& panel) {
+    return finder_.queries(view, dim, panel.group, panel.rows);
+  }
+
+  const BackwardProblem& problem_;
+  const Engine<Real>& engine_;
+  std::span<double> sink_sums_;  // [sequence][head], where the gradient is wanted.
+  EngineLease lease_{engine_};
+  Scratch scratch_;
+  BackwardPanel<Real>* all_panels_;
+  std::span<BackwardPanel<Real>> panels_;
+  Matrix<Real> scores_ = panel_matrix<Real>(scratch_, engine_.key_block);
+  Matrix<Real> grad_weights_ = panel_matrix<Real>(scratch_, engine_.key_block);
+  Matrix<Real> grad_scores_right_ = grad_weights_;  // Unless words hold pairs.
+  Matrix<Real> cap_slopes_;
+  Matrix<Real> staging_ =
+      scratch_.matrix<Real>(kPanelRows, greater(problem_.head_dim, problem_.value_dim));
+  KeyOperand<Real> k_{engine_, scratch_, problem_.k, problem_.head_dim, KeyOperand<Real>::kBoth};
+  KeyOperand<Real> v_{engine_, scratch_, problem_.v, problem_.value_dim, KeyOperand<Real>::kRows};
+  KeysInPlace<Real> k_in_place_{engine_, scratch_, problem_.k, problem_.head_dim};
+  KeyTickets tickets_{problem_};
+  RowFinder finder_;
+};
+
+template <class Real>
+void write_grad_sinks(const BackwardProblem& problem, std::span<const double> sink_sums) {
+  for (int head = 0; head < problem.heads; ++head) {
+    double sum = 0;
+    for (i64 i = head; i < std::ssize(sink_sums); i += problem.heads) sum += sink_sums[i];
+    const auto gradient = static_cast<Real>(sum);
+    std::memcpy(address(problem.grad_sinks, 0, 0, head), &gradient, sizeof gradient);
+  }
+}
+
+template <class Real>
+void run_backward(const BackwardProblem& problem, const Engine<Real>& engine) {
+  const int operand_words = engine.words(problem.head_dim) + engine.words(problem.value_dim);
+  const i64 panel_words = i64{kPanelRows} * (2 * operand_words + problem.head_dim);
+  const BackwardSchedule schedule(problem, panels_in_cache(panel_words * i64{sizeof(Real)}));
+  std::vector<double> sink_sums;
+  if (problem.sinks && problem.grad_sinks) sink_sums.resize(i64{problem.batch} * problem.heads);
+  Scratch scratch;
+  std::vector<SharedGroup<Real>> shared;
+  for (const BackwardTask& task : schedule.shared_groups()) {
+    shared.push_back({{problem, engine, scratch, task.group}, std::vector<Countdown>(task.tiles)});
+  }
+
+  run_workers(schedule.threads(), schedule.tasks(), [&](TaskQueue& queue) {
+    BackwardWorker<Real> worker(problem, engine, sink_sums, schedule.max_panels());
+    while (const auto index = queue.take()) {
+      const BackwardTask task = schedule.task(*index);
+      if (task.shared < 0) {
+        worker.run_alone(task);
+      } else {
+        worker.run_shared(task, shared[task.shared]);
+      }
+    }
+  });
+  if (problem.grad_sinks) write_grad_sinks<Real>(problem, sink_sums);
+}
+
+}  // namespace
+
+void backward(const BackwardProblem& problem, const KernelSet& kernels) {
+  fill_padding(problem.grad_q, problem.queries, problem.batch, problem.heads, problem.head_dim);
+  fill_padding(problem.delta, problem.queries, problem.batch, problem.heads, 1);
+  fill_padding(problem.grad_k, problem.keys, problem.batch, problem.key_heads, problem.head_dim);
+  fill_padding(problem.grad_v, problem.keys, problem.batch, problem.key_heads, problem.value_dim);
+  with_engine(kernels, problem.dtype, [&](const auto& engine) { run_backward(problem, engine); });
+}
+
+}  // namespace tilewise::cpu

@@ -1,0 +1,219 @@
+// The forward pass: FlashAttention-2, Algorithm 1. A task's panels of Q and O stay in the
+// second-level cache while blocks of K and V stream past, each packed once for all the panels.
+#include <span>
+
+#include "cpu/dispatch.h"
+#include "cpu/panel.h"
+#include "cpu/results.h"
+#include "cpu/schedule.h"
+#include "cpu/threads.h"
+
+namespace tilewise::cpu {
+namespace {
+
+// Its q and o are [dim][query], or [query][dim] where the group has few rows.
+template <class Real>
+struct ForwardPanel : Panel<Real> {
+  SoftmaxLanes<Real> softmax;
+  Matrix<Real> q;
+  Matrix<Real> o;
+};
+
+template <class Real>
+class ForwardWorker {
+ public:
+  ForwardWorker(const Problem& problem, const Engine<Real>& engine, const Parts<Real>& parts,
+                int max_panels)
+      : problem_(problem),
+        engine_(engine),
+        parts_(parts),
+        all_panels_(scratch_.take<ForwardPanel<Real>>(max_panels)) {
+    for (auto& panel : std::span(all_panels_, max_panels)) {
+      panel.q = panel_matrix<Real>(scratch_, engine.words(problem.head_dim));
+      panel.o = panel_matrix<Real>(scratch_, problem.value_dim);
+    }
+  }
+
+  void run(const ForwardTask& task) {
+    panels_ = {all_panels_, static_cast<std::size_t>(task.panels)};
+    if (task.group.has_few_rows()) {
+      decode(task);
+    } else {
+      attend(task);
+    }
+  }
+
+ private:
+  void attend(const ForwardTask& task) {
+    const Group& group = task.group;
+    for (i64 index = task.first_panel; auto& panel : panels_) {
+      start(panel, group, group.run(index++, kPanelRows));
+      panel.q.stride = panel.o.stride = kPanelRows;
+      pack_columns(engine_, queries_of(panel), staging_, panel.q);
+      clear(panel.o, round_up(problem_.value_dim, kMaxLanes));
+    }
+
+    const Interval wanted =
+        task.keys.within({panels_.front().keys_of_any.begin, panels_.back().keys_of_any.end});
+    const int size = engine_.key_block;
+    for (const Block block : Blocks::covering(wanted, {}, size, size)) {
+      const Interval keys = trim({block.begin, block.begin + size}, wanted, engine_.granule);
+      k_.load(group, keys);
+      v_.load(group, keys);
+      tickets_.draw(group, keys);
+      for (auto& panel : panels_) step(panel, trim(keys, panel.keys_of_any, engine_.granule));
+    }
+
+    for (auto& panel : panels_) {
+      engine_.transpose(panel.o, problem_.value_dim, panel.rows.count, staging_);
+      finish(panel, staging_, task.first_part);
+    }
+  }
+
+  void step(ForwardPanel<Real>& panel, Interval keys) {
+    if (keys.empty()) return;
+    ScoreTile<Real> tile{scores_, keys.size(), panel.rows.count};
+    engine_.multiply({.a = k_.rows_from(keys.begin),  // S^T = K Q^T
+                      .b = panel.q,
+                      .c = scores_,
+                      .rows = tile.keys,
+                      .columns = tile.queries,
+                      .depth = engine_.words(problem_.head_dim)});
+    panel.score(problem_, engine_, keys, tile);
+    engine_.softmax(tile, tickets_.tile(panel, keys), panel.softmax);
+    engine_.multiply({.a = v_.transposed_from(keys.begin),  // O^T = O^T diag(rescale) + V^T P^T
+                      .b = {scores_.data, scores_.stride * engine_.per_word},
+                      .c = panel.o,
+                      .rows = problem_.value_dim,
+                      .columns = tile.queries,
+                      .depth = engine_.words(tile.keys),
+                      .accumulate = true,
+                      .rescale = panel.softmax.rescale});
+  }
+
+  // The same steps for few rows. Neighbouring heads usually share pages of K and V, so each panel
+  // is another head, and all take a block of keys before any takes the next.
+  void decode(const ForwardTask& task) {
+    const Kernels<Real>& plain = engine_.plain;
+    for (Group group = task.group; auto& panel : panels_) {
+      start(panel, group, group.run(0, kPanelRows));
+      panel.q.stride = round_up(problem_.head_dim, kMaxLanes);
+      panel.o.stride = round_up(problem_.value_dim, kMaxLanes);
+      plain.pack_rows(queries_of(panel), kFewRows, panel.q);
+      clear(panel.o, kFewRows);
+      ++group.key_head;
+    }
+
+    const Interval wanted = task.keys.within(panels_.front().keys_of_any);
+    const int size = plain.key_block;
+    const auto block_from = [&](int key) { return wanted.within({key, key + size}); };
+    for (Interval keys = block_from(wanted.begin); !keys.empty(); keys = block_from(keys.end)) {
+      tickets_.draw(task.group, keys);
+      for (auto& panel : panels_) {
+        const bool is_last = &panel == &panels_.back();
+        const Group& next = is_last ? panels_.front().group : (&panel + 1)->group;
+        const Interval next_keys = is_last ? block_from(keys.end) : keys;
+        decode_step(panel, keys, finder_.keys(problem_.k, problem_.head_dim, next, next_keys));
+      }
+    }
+
+    for (i64 part = task.first_part; auto& panel : panels_) {
+      finish(panel, panel.o, part);
+      if (part >= 0) part += panel.rows.count;
+    }
+  }
+
+  void decode_step(ForwardPanel<Real>& panel, Interval keys, const Rows& next_keys) {
+    const Kernels<Real>& plain = engine_.plain;
+    const Rows values = v_in_place_.find(panel.group, keys);
+    ScoreTile<Real> tile{few_scores_, keys.size(), panel.rows.count};
+    plain.few_scores(panel.q, k_in_place_.find(panel.group, keys), tile, values);
+    panel.score(problem_, plain, keys, tile);
+    plain.softmax(tile, tickets_.tile(panel, keys), panel.softmax);
+    plain.few_outputs(tile, values, panel.softmax.rescale, panel.o, next_keys);
+  }
+
+  void start(ForwardPanel<Real>& panel, const Group& group, RowRange rows) {
+    panel.assign(problem_, group, rows);
+    panel.softmax = {};
+    std::ranges::fill(panel.softmax.max, RowPartial<Real>{}.max);
+  }
+
+  Rows queries_of(const Panel<Real>& panel) {
+    return finder_.queries(problem_.q, problem_.head_dim, panel.group, panel.rows);
+  }
+
+  void finish(const ForwardPanel<Real>& panel, Matrix<Real> outputs, i64 part) {
+    if (part < 0) {
+      writer_.write(panel.group, panel.rows, panel.softmax, outputs);
+    } else {
+      writer_.write_part(parts_, part, panel.rows.count, panel.softmax, outputs);
+    }
+  }
+
+  // The lanes that no query uses pass through the softmax too, so they start as zeros.
+  Matrix<Real> take_few_scores() {
+    const auto scores = scratch_.matrix<Real>(engine_.plain.key_block, kFewRows);
+    clear(scores, engine_.plain.key_block);
+    return scores;
+  }
+
+  const Problem& problem_;
+  const Engine<Real>& engine_;
+  const Parts<Real>& parts_;
+  EngineLease lease_{engine_};
+  Scratch scratch_;
+  ForwardPanel<Real>* all_panels_;
+  std::span<ForwardPanel<Real>> panels_;
+  Matrix<Real> scores_ = panel_matrix<Real>(scratch_, engine_.key_block);
+  Matrix<Real> few_scores_ = take_few_scores();
+  Matrix<Real> staging_ =
+      scratch_.matrix<Real>(kPanelRows, greater(problem_.head_dim, problem_.value_dim));
+  KeyOperand<Real> k_{engine_, scratch_, problem_.k, problem_.head_dim, KeyOperand<Real>::kRows};
+  KeyOperand<Real> v_{engine_, scratch_, problem_.v, problem_.value_dim,
+                      KeyOperand<Real>::kTransposed};
+  KeysInPlace<Real> k_in_place_{engine_, scratch_, problem_.k, problem_.head_dim};
+  KeysInPlace<Real> v_in_place_{engine_, scratch_, problem_.v, problem_.value_dim};
+  KeyTickets tickets_{problem_};
+  ResultWriter<Real> writer_{problem_, engine_};
+  RowFinder finder_;
+};
+
+template <class Real>
+void merge_splits(const Problem& problem, const Engine<Real>& engine,
+                  const ForwardSchedule& schedule, const Parts<Real>& parts) {
+  constexpr double kWorkPerElement = 16;
+  const double work = kWorkPerElement * static_cast<double>(schedule.parts()) * problem.value_dim;
+  run_workers(threads_for(work), schedule.split_groups(), [&](TaskQueue& queue) {
+    Scratch scratch;
+    const auto outputs = scratch.matrix<Real>(kPanelRows, problem.value_dim);
+    ResultWriter<Real> writer(problem, engine);
+    while (const auto index = queue.take()) {
+      writer.merge(parts, schedule.split_group(*index), outputs);
+    }
+  });
+}
+
+template <class Real>
+void run_forward(const Problem& problem, const Engine<Real>& engine) {
+  const i64 panel_words = i64{kPanelRows} * (engine.words(problem.head_dim) + problem.value_dim);
+  const ForwardSchedule schedule(problem, panels_in_cache(panel_words * i64{sizeof(Real)}));
+  Scratch scratch;
+  const Parts<Real> parts(scratch, schedule.parts(), problem.value_dim);
+  run_workers(schedule.threads(), schedule.tasks(), [&](TaskQueue& queue) {
+    ForwardWorker<Real> worker(problem, engine, parts, schedule.max_panels());
+    while (const auto index = queue.take()) worker.run(schedule.task(*index));
+  });
+  merge_splits(problem, engine, schedule, parts);
+}
+
+}  // namespace
+
+void forward(const Problem& problem, const KernelSet& kernels) {
+  fill_padding(problem.out, problem.queries, problem.batch, problem.heads, problem.value_dim);
+  fill_padding(problem.lse, problem.queries, problem.batch, problem.heads, 1, -HUGE_VAL);
+  fill_padding(problem.lse_residual, problem.queries, problem.batch, problem.heads, 1);
+  with_engine(kernels, problem.dtype, [&](const auto& engine) { run_forward(problem, engine); });
+}
+
+}  // namespace tilewise::cpu

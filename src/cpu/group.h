@@ -1,0 +1,97 @@
+// Which rows belong together, and where they lie in the caller's tensors.
+#pragma once
+
+#include <array>
+
+#include "cpu/kernels.h"
+#include "problem/problem.h"
+
+namespace tilewise::cpu {
+
+constexpr int kMaxKeyBlock = 256;
+constexpr int kFewRows = 8;  // Up to this many would leave most of a vector's lanes empty.
+
+// A run of a group's rows.
+struct RowRange {
+  i64 first = 0;
+  int count = 0;
+};
+
+// The queries of one sequence that share a key head. They form one matrix, ordered by token and
+// then by head, so that each key is loaded once for all the heads.
+struct Group {
+  int sequence = 0;
+  int key_head = 0;
+  int heads = 0;
+  Extent queries;
+  Extent keys;
+  Visibility visibility;
+
+  static Group of(const Problem& problem, int sequence, int key_head) {
+    const Extent queries = problem.queries.extent(sequence);
+    const Extent keys = problem.keys.extent(sequence);
+    const auto visibility = Visibility::of(problem.mask, queries.length, keys.length);
+    return {sequence, key_head, problem.group_size(), queries, keys, visibility};
+  }
+
+  i64 rows() const { return i64{queries.length} * heads; }
+  bool has_few_rows() const { return rows() <= kFewRows; }
+  int first_head() const { return key_head * heads; }
+  Interval visible_keys() const { return visibility.keys_of_any({0, queries.length}); }
+
+  // The index-th run of `size` rows. It is short or empty at the end.
+  RowRange run(i64 index, int size) const {
+    return {index * size, static_cast<int>(clamp<i64>(rows() - index * size, 0, size))};
+  }
+
+  Interval tokens_of(RowRange range) const {
+    if (range.count == 0) return {};
+    return {static_cast<int>(range.first / heads),
+            static_cast<int>((range.first + range.count - 1) / heads + 1)};
+  }
+
+  // Calls visit(index in the range, token in the sequence, query head).
+  template <class Visit>
+  void for_each_row(RowRange range, Visit visit) const {
+    auto token = static_cast<int>(range.first / heads);
+    auto head = static_cast<int>(range.first % heads);
+    for (int i = 0; i < range.count; ++i) {
+      visit(i, token, first_head() + head);
+      if (++head == heads) {
+        head = 0;
+        ++token;
+      }
+    }
+  }
+};
+
+inline char* address(const View& view, i64 sequence, i64 token, i64 head) {
+  if (!view) return nullptr;
+  return static_cast<char*>(view.data) + view.offset(sequence, token, head) * size_of(view.dtype);
+}
+
+// Finds rows for the kernels, which never compute an address. A result holds until the next one.
+class RowFinder {
+ public:
+  Rows queries(const View& view, int dim, const Group& group, RowRange range) {
+    group.for_each_row(range, [&, view, first = group.queries.begin](int i, int token, int head) {
+      starts_[i] = address(view, group.sequence, first + token, head);
+    });
+    return {starts_.data(), range.count, dim, view.dim_stride, view.dtype};
+  }
+
+  // Keys past the sequence's end are left out.
+  Rows keys(const View& view, int dim, const Group& group, Interval keys) {
+    const int count = keys.within({0, group.keys.length}).size();
+    if (count == 0) return {};
+    char* first = address(view, group.sequence, group.keys.begin + keys.begin, group.key_head);
+    const i64 step = view ? view.token_stride * size_of(view.dtype) : 0;
+    for (int i = 0; i < count; ++i) starts_[i] = first + i * step;
+    return {starts_.data(), count, dim, view.dim_stride, view.dtype};
+  }
+
+ private:
+  std::array<char*, kMaxKeyBlock> starts_;
+};
+
+}  // namespace tilewise::cpu

@@ -1,0 +1,37 @@
+// AVX-512: 32 registers of 512 bits.
+#pragma once
+
+#include <immintrin.h>
+
+#include "cpu/vector/vectors.h"
+
+namespace tilewise::cpu {
+
+template <class V>
+struct Avx512Floats : Vectors<V, float, 64> {
+  using Vec = VectorOf<float, 16>::Type;
+  using Bits = VectorOf<u32, 16>::Type;
+  using Halves = VectorOf<u16, 16>::Type;
+  static constexpr int kTileVectors = 4;
+
+  static Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+  static Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+  static Vec min(Vec a, Vec b) { return _mm512_min_ps(a, b); }
+
+  // vreduceps gives t - floor(t), or 0 for an infinity, and vscalefps multiplies by 2^floor(t).
+  template <class Power>
+  TILEWISE_INLINE static Vec exp2_by(Vec t, Power power) {
+    const Vec fraction = _mm512_reduce_ps(t, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    return _mm512_scalef_ps(power(fraction), t);
+  }
+
+  static Bits widen(Halves x) {
+    return V::template as<Bits>(_mm512_cvtepu16_epi32(V::template as<__m256i>(x)));
+  }
+  static Vec from_float16(Halves x) { return _mm512_cvtph_ps(V::template as<__m256i>(x)); }
+  static Halves to_float16(Vec x) {
+    return V::template as<Halves>(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+  }
+};
+
+}  // namespace tilewise::cpu

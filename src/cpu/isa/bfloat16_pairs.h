@@ -1,0 +1,88 @@
+// Words that hold two bfloat16 values: the operands of both AVX512-BF16 and AMX.
+#pragma once
+
+#include "cpu/isa/avx512.h"
+#include "cpu/kernels.h"
+#include "cpu/vector/packing.h"
+#include "cpu/vector/softmax.h"
+
+namespace tilewise::cpu {
+
+template <class V>
+struct Bfloat16Pairs : Avx512Floats<V> {
+  using typename Avx512Floats<V>::Vec;
+  using typename Avx512Floats<V>::Bits;
+  using typename Avx512Floats<V>::Halves;
+  static constexpr int kPerWord = 2;
+
+  static Vec multiply_add(Vec a, Vec b, Vec c) {
+    return _mm512_dpbf16_ps(c, V::template as<__m512bh>(a), V::template as<__m512bh>(b));
+  }
+
+  static Vec words_across(const Vec* rows) {
+    constexpr VectorOf<u16, 32>::Type kZip = {0,  16, 1,  17, 2,  18, 3,  19, 4,  20, 5,
+                                              21, 6,  22, 7,  23, 8,  24, 9,  25, 10, 26,
+                                              11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
+    const auto halves = V::template as<__m512i>(_mm512_cvtne2ps_pbh(rows[1], rows[0]));
+    return V::template as<Vec>(_mm512_permutexvar_epi16(V::template as<__m512i>(kZip), halves));
+  }
+
+  static Vec add_words(Vec sum, Vec words) {
+    constexpr u32 kTwoOnes = 0x3f803f80;
+    return multiply_add(words, V::template as<Vec>(Bits{} + kTwoOnes), sum);
+  }
+
+  static void store_along(float* row, int column, Vec x) {
+    V::store(row + column / 2, _mm512_cvtneps_pbh(x));
+  }
+};
+
+template <class V>
+void pack_paired_rows(const Rows& source, int count, Matrix<float> packed) {
+  const Rows rows = source;
+  const int width = round_up(rows.dim, 2 * kMaxLanes);
+  for (int row = 0; row < count; ++row) {
+    float* to = packed[row];
+    Element<V, DType::kBFloat16>::read(rows, row, width,
+                                       [=](int column, auto x) { V::store(to + column / 2, x); });
+  }
+}
+
+template <class V>
+void pack_paired_interleaved(const Rows& rows, int count, Matrix<float> packed) {
+  using E = Element<V, DType::kBFloat16>;
+  const int dim = rows.dim;
+  for (int row = 0; row < count; row += 2) {
+    const auto zip = [to = packed[row / 2]](int column, auto even, auto odd) {
+      V::store(to + column, V::widen(even) | V::widen(odd) << 16);
+    };
+    int column = 0;
+    if (row + 1 < rows.count) {
+      const char* even = rows.starts[row];
+      const char* odd = rows.starts[row + 1];
+      for (const int whole = E::whole_columns(rows); column < whole; column += V::kLanes) {
+        zip(column, E::load(even, column), E::load(odd, column));
+      }
+    }
+    for (; column < dim; column += V::kLanes) {
+      zip(column, E::gather(rows, row, column), E::gather(rows, row + 1, column));
+    }
+  }
+}
+
+// The AVX-512 kernels, with bfloat16 operands left in pairs. The caller supplies the product.
+template <class V>
+KernelSet paired_kernels(void (*multiply)(const Product<float>&)) {
+  KernelSet set = avx512_kernels();
+  Kernels<float>& kernels = set.bfloat16;
+  kernels.per_word = 2;
+  kernels.granule = 2;
+  kernels.pack_rows = pack_paired_rows<V>;
+  kernels.pack_interleaved = pack_paired_interleaved<V>;
+  kernels.multiply = multiply;
+  kernels.softmax = softmax<V>;
+  kernels.gradients = gradients<V>;
+  return set;
+}
+
+}  // namespace tilewise::cpu

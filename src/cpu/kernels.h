@@ -1,0 +1,170 @@
+// The steps of attention on one tile. Each instruction set fills in this table, and the tiled
+// algorithm, which is compiled once, calls nothing else that is vectorised.
+//
+// A tile of scores is held transposed, [key][query], so that each query owns one vector lane and
+// the softmax needs no sum across lanes.
+//
+// Products take their operands in words. A word is a `Real`, or two bfloat16 values that are
+// neighbours along the axis that is summed over.
+#pragma once
+
+#include "rules/basics.h"
+#include "rules/dropout.h"
+#include "tilewise/dtype.h"
+
+namespace tilewise::cpu {
+
+constexpr int kPanelRows = 64;  // Queries in a tile of scores, and so its row stride.
+constexpr int kMaxLanes = 16;   // Both sides of every buffer are padded to a multiple of this.
+
+// Rows of one of the caller's tensors, wherever each of them lies.
+struct Rows {
+  char* const* starts = nullptr;
+  int count = 0;
+  int dim = 0;
+  i64 dim_stride = 0;
+  DType dtype = DType::kFloat32;
+};
+
+template <class Real>
+struct Matrix {
+  Real* data = nullptr;
+  i64 stride = 0;
+
+  constexpr Real* operator[](i64 row) const { return data + row * stride; }
+  constexpr Matrix from(i64 row, i64 column = 0) const { return {(*this)[row] + column, stride}; }
+};
+
+// The left side of a product. Its words are broadcast one at a time, so any strides will do.
+template <class Real>
+struct LeftOperand {
+  const Real* data = nullptr;
+  i64 row_stride = 0;
+  i64 depth_stride = 1;
+};
+
+// C = A B, or C = C diag(rescale) + A B. Columns are rounded up to whole vectors.
+template <class Real>
+struct Product {
+  LeftOperand<Real> a;
+  Matrix<Real> b;
+  Matrix<Real> c;
+  int rows = 0;
+  int columns = 0;
+  int depth = 0;  // In words.
+  bool accumulate = false;
+  const Real* rescale = nullptr;  // Null: ones.
+};
+
+// Element [key][query] times `scale` is that pair's score.
+template <class Real>
+struct ScoreTile {
+  Matrix<Real> values;
+  int keys = 0;
+  int queries = 0;
+  Real scale = 1;
+};
+
+// What the score transforms need to know of each query in a panel.
+template <class Real>
+struct alignas(64) QueryLanes {
+  int first_key[kPanelRows];
+  int end_key[kPanelRows];
+  int position[kPanelRows];
+  u32 ticket[kPanelRows];
+  Real alibi_slope[kPanelRows];
+};
+
+template <class Real>
+struct ScoreTransform {
+  const QueryLanes<Real>* lanes = nullptr;
+  int first_key = 0;
+  int first_key_position = 0;
+  Real softcap = 0;
+  bool alibi = false;
+  bool mask = false;
+  Matrix<Real> cap_slopes = {};  // Optional: receives the softcap's derivative.
+};
+
+struct DropoutTile {
+  DropoutRule rule = {};
+  const u32* query_tickets = nullptr;
+  const u32* key_tickets = nullptr;
+};
+
+template <class Real>
+struct alignas(64) SoftmaxLanes {
+  Real max[kPanelRows];
+  Real sum[kPanelRows];
+  Real rounded_sum[kPanelRows];  // Of the weights as the product with V sees them.
+  Real rescale[kPanelRows];      // What the latest tile asks of the output so far.
+};
+
+template <class Real>
+struct alignas(64) GradientLanes {
+  Real lse[kPanelRows];  // +infinity where no weight is wanted.
+  Real lse_residual[kPanelRows];
+  Real delta[kPanelRows];
+};
+
+// From S and dP to P and dS, in place. Both come out as left operands, [key][query word].
+template <class Real>
+struct GradientTile {
+  ScoreTile<Real> scores;
+  Matrix<Real> grad_weights;
+  Matrix<Real> cap_slopes;  // Optional.
+  const GradientLanes<Real>* lanes = nullptr;
+  Matrix<Real> grad_scores_right;  // Receives dS as a right operand, if a word holds a pair.
+};
+
+template <class Real>
+struct Kernels {
+  int per_word;   // Elements in a word.
+  int granule;    // Sums run over a multiple of this many elements.
+  int key_block;  // Keys per step.
+
+  // To [row][word along dim], and to [word along rows][dim]. Both pad with zeros, up to `count`.
+  void (*pack_rows)(const Rows& rows, int count, Matrix<Real> packed);
+  void (*pack_interleaved)(const Rows& rows, int count, Matrix<Real> packed);
+  void (*transpose)(Matrix<Real> from, int rows, int columns, Matrix<Real> to);
+  void (*store_rows)(Matrix<Real> from, const Real* factors, const Rows& rows);
+
+  void (*multiply)(const Product<Real>& product);
+  bool needs_contiguous_depth;  // Of the left operand.
+
+  // Scale, softcap, ALiBi and masks, in place. Afterwards the tile's scale is 1.
+  void (*transform)(ScoreTile<Real>& tile, const ScoreTransform<Real>& transform);
+  // One step of the online softmax. The weights replace the scores as a right operand, each row of
+  // words where its first key was.
+  void (*softmax)(const ScoreTile<Real>& tile, const DropoutTile& dropout,
+                  SoftmaxLanes<Real>& lanes);
+  void (*gradients)(const GradientTile<Real>& tile, const DropoutTile& dropout);
+
+  // For a few queries, vectors run along the head dimension and K and V are read where they lie,
+  // so their rows must be whole, contiguous vectors. Meanwhile `upcoming` is fetched into the
+  // cache. Queries and outputs are [query][dim].
+  void (*few_scores)(Matrix<Real> queries, const Rows& keys, const ScoreTile<Real>& tile,
+                     const Rows& upcoming);
+  void (*few_outputs)(const ScoreTile<Real>& weights, const Rows& values, const Real* rescale,
+                      Matrix<Real> outputs, const Rows& upcoming);
+
+  // Optional: what a thread does before its first product and after its last.
+  void (*enter)() = nullptr;
+  void (*leave)() = nullptr;
+};
+
+struct KernelSet {
+  Kernels<double> float64;
+  Kernels<float> float32;   // For float16 too.
+  Kernels<float> bfloat16;  // The same, unless the processor multiplies bfloat16 itself.
+};
+
+// One per file in isa/. Calling one needs a processor that has its instructions.
+KernelSet portable_kernels();
+KernelSet neon_kernels();
+KernelSet avx2_kernels();
+KernelSet avx512_kernels();
+KernelSet avx512_bf16_kernels();
+KernelSet amx_kernels();
+
+}  // namespace tilewise::cpu

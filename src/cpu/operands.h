@@ -1,0 +1,144 @@
+// Rows of the caller's tensors, copied into the shapes that the products take. Copying also
+// converts them, clears their padding, and keeps power-of-two strides from crowding the cache.
+#pragma once
+
+#include <algorithm>
+
+#include "cpu/group.h"
+#include "cpu/scratch.h"
+
+namespace tilewise::cpu {
+
+// The kernels for a call's element type, and those whose words are plain numbers.
+template <class Real>
+struct Engine : Kernels<Real> {
+  Kernels<Real> plain;
+
+  int padded(int elements) const { return round_up(elements, this->granule); }
+  int words(int elements) const { return padded(elements) / this->per_word; }
+};
+
+// Calls visit(Engine<Real>).
+template <class Visit>
+void with_engine(const KernelSet& set, DType dtype, Visit visit) {
+  if (dtype == DType::kFloat64) {
+    visit(Engine<double>{set.float64, set.float64});
+  } else {
+    visit(Engine<float>{dtype == DType::kBFloat16 ? set.bfloat16 : set.float32, set.float32});
+  }
+}
+
+// A thread may multiply while it holds one.
+class EngineLease {
+ public:
+  template <class Real>
+  explicit EngineLease(const Kernels<Real>& kernels) : leave_(kernels.leave) {
+    if (kernels.enter) kernels.enter();
+  }
+  ~EngineLease() {
+    if (leave_ != nullptr) leave_();
+  }
+  EngineLease(const EngineLease&) = delete;
+  EngineLease& operator=(const EngineLease&) = delete;
+
+ private:
+  void (*leave_)();
+};
+
+// [rows][kPanelRows], with a query in each column.
+template <class Real>
+Matrix<Real> panel_matrix(Scratch& scratch, int rows) {
+  return {scratch.take<Real>(i64{round_up(rows, kMaxLanes)} * kPanelRows), kPanelRows};
+}
+
+template <class Real>
+void clear(Matrix<Real> matrix, int rows) {
+  std::fill_n(matrix.data, rows * matrix.stride, Real{0});
+}
+
+// Queries to columns of words, by way of `staging`.
+template <class Real>
+void pack_columns(const Engine<Real>& engine, const Rows& rows, Matrix<Real> staging,
+                  Matrix<Real> columns) {
+  const int count = round_up(engine.padded(rows.count), kMaxLanes);
+  engine.pack_rows(rows, count, staging);
+  engine.transpose(staging, count, engine.words(rows.dim), columns);
+}
+
+// One block of K or V as the left operand of a product, as it lies or transposed.
+template <class Real>
+class KeyOperand {
+ public:
+  enum Forms { kRows = 1, kTransposed = 2, kBoth = kRows | kTransposed };
+
+  KeyOperand(const Engine<Real>& engine, Scratch& scratch, const View& view, int dim, Forms forms)
+      : engine_(engine), view_(view), dim_(dim) {
+    const int block = engine.key_block;
+    const bool has_pairs = engine.per_word > 1;
+    if (forms != kTransposed || !has_pairs) rows_ = scratch.matrix<Real>(block, engine.words(dim));
+    if (forms == kRows || !has_pairs) return;
+    interleaved_ = scratch.matrix<Real>(engine.words(block), dim);
+    if (engine.needs_contiguous_depth) transposed_ = scratch.matrix<Real>(dim, engine.words(block));
+  }
+
+  // `keys` begins and ends at whole granules.
+  void load(const Group& group, Interval keys) {
+    first_key_ = keys.begin;
+    const Rows rows = finder_.keys(view_, dim_, group, keys);
+    if (rows_.data) engine_.pack_rows(rows, keys.size(), rows_);
+    if (interleaved_.data) engine_.pack_interleaved(rows, keys.size(), interleaved_);
+    if (transposed_.data) {
+      engine_.transpose(interleaved_, engine_.words(keys.size()), dim_, transposed_);
+    }
+  }
+
+  // [key][word along dim]
+  LeftOperand<Real> rows_from(int key) const { return {rows_[key - first_key_], rows_.stride, 1}; }
+
+  // [dim][word along keys]
+  LeftOperand<Real> transposed_from(int key) const {
+    const int word = (key - first_key_) / engine_.per_word;
+    if (transposed_.data) return {transposed_.data + word, transposed_.stride, 1};
+    const Matrix<Real>& words = interleaved_.data ? interleaved_ : rows_;
+    return {words[word], 1, words.stride};
+  }
+
+ private:
+  const Engine<Real>& engine_;
+  View view_;
+  int dim_;
+  int first_key_ = 0;
+  Matrix<Real> rows_, interleaved_, transposed_;
+  RowFinder finder_;
+};
+
+// One block of K or V for the few-query products: where it lies if they can read that, or a copy.
+template <class Real>
+class KeysInPlace {
+ public:
+  KeysInPlace(const Engine<Real>& engine, Scratch& scratch, const View& view, int dim)
+      : plain_(engine.plain), view_(view), dim_(dim) {
+    if (view.dim_stride == 1 && dim % kMaxLanes == 0) return;
+    copy_ = scratch.matrix<Real>(engine.key_block, dim);
+    copy_starts_ = scratch.take<char*>(engine.key_block);
+    for (int i = 0; i < engine.key_block; ++i) copy_starts_[i] = reinterpret_cast<char*>(copy_[i]);
+  }
+
+  Rows find(const Group& group, Interval keys) {
+    const Rows rows = finder_.keys(view_, dim_, group, keys);
+    if (!copy_.data) return rows;
+    plain_.pack_rows(rows, rows.count, copy_);
+    constexpr DType kType = sizeof(Real) == 8 ? DType::kFloat64 : DType::kFloat32;
+    return {copy_starts_, rows.count, round_up(dim_, kMaxLanes), 1, kType};
+  }
+
+ private:
+  const Kernels<Real>& plain_;
+  View view_;
+  int dim_;
+  Matrix<Real> copy_;
+  char** copy_starts_ = nullptr;
+  RowFinder finder_;
+};
+
+}  // namespace tilewise::cpu

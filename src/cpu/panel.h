@@ -1,0 +1,105 @@
+// Up to 64 queries, one to a lane, and how the rules turn their dot products into scores. The
+// forward and the backward share it, so they compute the same scores to the bit.
+#pragma once
+
+#include <algorithm>
+
+#include "cpu/elements.h"
+#include "cpu/group.h"
+#include "cpu/operands.h"
+#include "rules/blocks.h"
+
+namespace tilewise::cpu {
+
+// The keys of `block` that are also in `wanted`, widened to whole granules.
+inline Interval trim(Interval block, Interval wanted, int granule) {
+  const Interval keys = block.within(wanted);
+  if (keys.empty()) return {};
+  return {round_down(keys.begin, granule), round_up(keys.end, granule)};
+}
+
+inline DropoutTickets tickets_of(const Problem& problem, int sequence, int head) {
+  return {problem.dropout, static_cast<u64>(problem.dropout_state[0]),
+          static_cast<u64>(problem.dropout_state[1]), sequence, head};
+}
+
+template <class Real>
+struct Panel {
+  Group group;
+  RowRange rows;
+  Interval keys_of_any;
+  Interval keys_of_all;
+  QueryLanes<Real> lanes;
+
+  void assign(const Problem& problem, const Group& of_group, RowRange range) {
+    group = of_group;
+    rows = range;
+    const Visibility visibility = group.visibility;
+    keys_of_any = visibility.keys_of_any(group.tokens_of(rows));
+    keys_of_all = visibility.keys_of_all(group.tokens_of(rows));
+    lanes = {};
+    if (!problem.mask.hides_keys() && !problem.alibi_slopes && !problem.dropout) {
+      std::fill_n(lanes.end_key, rows.count, visibility.keys);
+      return;
+    }
+    group.for_each_row(rows, [&](int lane, int token, int head) {
+      const Interval keys = visibility.keys_of(token);
+      lanes.first_key[lane] = keys.begin;
+      lanes.end_key[lane] = keys.end;
+      lanes.position[lane] = visibility.query_position(token);
+      if (problem.alibi_slopes) {
+        lanes.alibi_slope[lane] =
+            static_cast<Real>(read_head_value(problem.alibi_slopes, group.sequence, head));
+      }
+      if (problem.dropout) {
+        lanes.ticket[lane] = tickets_of(problem, group.sequence, head).query(lanes.position[lane]);
+      }
+    });
+  }
+
+  // From dot products with `keys` to scores. With only a positive scale to apply, that is left to
+  // the softmax, which saves a pass.
+  void score(const Problem& problem, const Kernels<Real>& kernels, Interval keys,
+             ScoreTile<Real>& tile, Matrix<Real> cap_slopes = {}) const {
+    tile.scale = static_cast<Real>(problem.scale);
+    const ScoreTransform<Real> steps{
+        .lanes = &lanes,
+        .first_key = keys.begin,
+        .first_key_position = group.visibility.key_position(keys.begin),
+        .softcap = static_cast<Real>(problem.softcap),
+        .alibi = static_cast<bool>(problem.alibi_slopes),
+        .mask = !keys_of_all.contains(keys),
+        .cap_slopes = cap_slopes};
+    if (steps.mask || steps.alibi || steps.softcap > 0 || tile.scale <= 0) {
+      kernels.transform(tile, steps);
+    }
+  }
+};
+
+// The dropout tickets of one block of keys, which all heads share.
+class KeyTickets {
+ public:
+  explicit KeyTickets(const Problem& problem) : problem_(problem) {}
+
+  void draw(const Group& group, Interval keys) {
+    if (!problem_.dropout) return;
+    first_key_ = keys.begin;
+    const DropoutTickets tickets = tickets_of(problem_, group.sequence, 0);
+    for (int i = 0; i < keys.size(); ++i) {
+      tickets_[i] = tickets.key(group.visibility.key_position(keys.begin + i));
+    }
+  }
+
+  template <class Real>
+  DropoutTile tile(const Panel<Real>& panel, Interval keys) const {
+    if (!problem_.dropout) return {};
+    return {problem_.dropout, panel.lanes.ticket, &tickets_[keys.begin - first_key_]};
+  }
+
+ private:
+  const Problem& problem_;
+  std::array<u32, kMaxKeyBlock> tickets_;
+  int first_key_ = 0;
+};
+
+}  // namespace tilewise::cpu

@@ -1,0 +1,195 @@
+#include "cpu/schedule.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "cpu/threads.h"
+
+namespace tilewise::cpu {
+namespace {
+
+constexpr int kMaxPanels = 16;
+constexpr int kTasksPerThread = 4;  // At least, so that the last ones end close together.
+constexpr int kMaxSplits = 64;
+
+i64 second_level_cache_bytes() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  static const i64 bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  if (bytes > 0) return bytes;
+#endif
+  return i64{512} << 10;
+}
+
+i64 panels_of(const Group& group) { return ceil_div<i64>(group.rows(), kPanelRows); }
+
+// Multiply-adds in the forward, judged by the middle query. Moving a row counts as a few pairs.
+double work_of(const Problem& problem, const Group& group) {
+  constexpr double kPairsPerRow = 16;
+  const double keys = group.visibility.keys_of(group.queries.length / 2).size();
+  const auto rows = static_cast<double>(group.rows());
+  return (rows * keys + kPairsPerRow * (rows + keys)) * (problem.head_dim + problem.value_dim);
+}
+
+double total_work(const Problem& problem) {
+  double work = 0;
+  for (int i = 0; i < problem.batch; ++i) work += work_of(problem, Group::of(problem, i, 0));
+  return work * problem.key_heads;
+}
+
+// More panels share the cost of packing each block of keys; fewer spread the work.
+int panels_per_task(int most, double panel_work, double work, int threads) {
+  int panels = most;
+  while (threads > 1 && panels > 1 && panels * panel_work * threads * kTasksPerThread > work) {
+    panels /= 2;
+  }
+  return panels;
+}
+
+// A group of one panel can only be spread by its keys. Splits are long enough that their partial
+// results are small beside the keys that they read.
+Blocks splits_of(const Group& group) {
+  const Interval keys = group.visible_keys();
+  const int least = group.has_few_rows() ? kMaxKeyBlock : 4 * kMaxKeyBlock;
+  if (panels_of(group) != 1 || keys.size() <= least) return {.count = 1, .size = kMaxTokens};
+  const int size = round_up(ceil_div(keys.size(), kMaxSplits), least);
+  return Blocks::covering(keys, {}, size, kMaxKeyBlock);
+}
+
+}  // namespace
+
+int panels_in_cache(i64 panel_bytes) {
+  const i64 panels = clamp<i64>(second_level_cache_bytes() * 3 / 4 / panel_bytes, 2, kMaxPanels);
+  return static_cast<int>(std::bit_floor(static_cast<u32>(panels)));
+}
+
+ForwardSchedule::ForwardSchedule(const Problem& problem, int max_panels)
+    : problem_(problem), sequences_(problem.batch) {
+  const double work = total_work(problem);
+  threads_ = threads_for(work);
+  for (int i = 0; i < problem.batch; ++i) {
+    const Group group = Group::of(problem, i, 0);
+    Sequence& sequence = sequences_[i];
+    sequence.first_task = tasks_;
+    sequence.first_part = parts_;
+    if (group.rows() == 0) continue;
+
+    const bool few = group.has_few_rows();
+    sequence.splits = splits_of(group);
+    const i64 pieces = panels_of(group) * sequence.splits.count;
+    const double panel_work = work_of(problem, group) / static_cast<double>(pieces);
+    const int panels = panels_per_task(few ? kMaxPanels : max_panels, panel_work, work, threads_);
+    sequence.panels =
+        static_cast<int>(lesser<i64>(panels, few ? problem.key_heads : panels_of(group)));
+    sequence.tiles = ceil_div<i64>(panels_of(group), sequence.panels);
+    sequence.head_runs = few ? ceil_div(problem.key_heads, sequence.panels) : problem.key_heads;
+    max_panels_ = greater(max_panels_, sequence.panels);
+    tasks_ += sequence.tiles * sequence.splits.count * sequence.head_runs;
+    if (sequence.splits.count > 1) {
+      split_sequences_.push_back(i);
+      parts_ += group.rows() * problem.key_heads * sequence.splits.count;
+    }
+  }
+}
+
+// The last tiles go first: under a causal mask they are the longest.
+ForwardTask ForwardSchedule::task(i64 index) const {
+  const auto found = std::ranges::upper_bound(sequences_, index, {}, &Sequence::first_task) - 1;
+  const Sequence& sequence = *found;
+  index -= sequence.first_task;
+  const auto head_run = static_cast<int>(index % sequence.head_runs);
+  index /= sequence.head_runs;
+  const auto split = static_cast<int>(index % sequence.splits.count);
+  const i64 tile = sequence.tiles - 1 - index / sequence.splits.count;
+
+  ForwardTask task;
+  Group& group = task.group;
+  group = Group::of(problem_, static_cast<int>(found - sequences_.begin()), head_run);
+  i64 panels_left = 0;
+  if (group.has_few_rows()) {
+    group.key_head *= sequence.panels;
+    panels_left = problem_.key_heads - group.key_head;
+  } else {
+    task.first_panel = tile * sequence.panels;
+    panels_left = panels_of(group) - task.first_panel;
+  }
+  task.panels = static_cast<int>(lesser<i64>(sequence.panels, panels_left));
+  task.keys.begin = sequence.splits[split].begin;
+  task.keys.end = task.keys.begin + sequence.splits.size;
+  if (sequence.splits.count > 1) {
+    const i64 place = i64{split} * problem_.key_heads + group.key_head;
+    task.first_part = sequence.first_part + place * group.rows();
+  }
+  return task;
+}
+
+SplitGroup ForwardSchedule::split_group(i64 index) const {
+  const Group group = Group::of(problem_, split_sequences_[index / problem_.key_heads],
+                                static_cast<int>(index % problem_.key_heads));
+  const Sequence& sequence = sequences_[group.sequence];
+  return {group, sequence.splits.count, sequence.first_part + group.key_head * group.rows(),
+          problem_.key_heads * group.rows()};
+}
+
+BackwardSchedule::BackwardSchedule(const Problem& problem, int max_panels)
+    : problem_(problem), by_work_(problem.batch) {
+  std::vector<double> works(problem.batch);
+  i64 most_panels = 1;
+  for (int i = 0; i < problem.batch; ++i) {
+    const Group group = Group::of(problem, i, 0);
+    works[i] = work_of(problem, group);
+    most_panels = greater(most_panels, panels_of(group));
+  }
+  max_panels_ = static_cast<int>(lesser<i64>(max_panels, most_panels));
+  std::iota(by_work_.begin(), by_work_.end(), 0);
+  std::ranges::sort(by_work_, [&](int a, int b) { return works[a] > works[b]; });
+  const double work = total_work(problem);
+  threads_ = threads_for(2.5 * work);  // Five products, to the forward's two.
+
+  // Shared are the groups that exceed a thread's share, and those that make up no whole round.
+  const i64 groups = i64{problem.batch} * problem.key_heads;
+  const auto work_at = [&](i64 rank) { return works[by_work_[rank / problem.key_heads]]; };
+  while (first_whole_group_ < groups && work_at(first_whole_group_) * threads_ > 1.001 * work) {
+    ++first_whole_group_;
+  }
+  whole_groups_ = (groups - first_whole_group_) / threads_ * threads_;
+
+  i64 most_tiles = 0;
+  const auto share = [&](i64 rank) {
+    const auto pieces = static_cast<double>(whole_group(rank, 1).tiles);
+    const int panels = panels_per_task(max_panels_, work_at(rank) / pieces, work, threads_);
+    shared_groups_.push_back(whole_group(rank, panels));
+    most_tiles = greater(most_tiles, shared_groups_.back().tiles);
+  };
+  for (i64 rank = 0; rank < first_whole_group_; ++rank) share(rank);
+  for (i64 rank = first_whole_group_ + whole_groups_; rank < groups; ++rank) share(rank);
+
+  // Groups take turns, so that a tile seldom has to wait for the one before it.
+  for (i64 tile = 0; tile < most_tiles; ++tile) {
+    for (int i = 0; i < std::ssize(shared_groups_); ++i) {
+      if (tile < shared_groups_[i].tiles) shared_tiles_.push_back({i, tile});
+    }
+  }
+}
+
+// A group with no rows still has a tile, which writes its keys' zeros.
+BackwardTask BackwardSchedule::whole_group(i64 rank, int panels) const {
+  const Group group = Group::of(problem_, by_work_[rank / problem_.key_heads],
+                                static_cast<int>(rank % problem_.key_heads));
+  const i64 tiles = greater<i64>(1, ceil_div<i64>(panels_of(group), panels));
+  return {.group = group, .panels = panels, .end_tile = tiles, .tiles = tiles};
+}
+
+BackwardTask BackwardSchedule::task(i64 index) const {
+  if (index < whole_groups_) return whole_group(first_whole_group_ + index, max_panels_);
+  const auto [group, tile] = shared_tiles_[index - whole_groups_];
+  BackwardTask task = shared_groups_[group];
+  task.first_tile = tile;
+  task.end_tile = tile + 1;
+  task.shared = group;
+  return task;
+}
+
+}  // namespace tilewise::cpu

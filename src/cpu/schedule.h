@@ -1,0 +1,109 @@
+// How a call is cut into tasks.
+//
+// What changes a result's bits depends on its own sequence alone: panels, key blocks and key
+// splits. The thread count only decides how many panels travel together, and who runs them when.
+#pragma once
+
+#include <vector>
+
+#include "cpu/group.h"
+#include "rules/blocks.h"
+
+namespace tilewise::cpu {
+
+// How many panels of this size stay in a core's second-level cache. A power of two.
+int panels_in_cache(i64 panel_bytes);
+
+// Some panels against some keys. The panels are consecutive rows of one group or, where groups have
+// few rows, the whole groups of consecutive key heads.
+struct ForwardTask {
+  Group group;
+  i64 first_panel = 0;
+  int panels = 0;
+  Interval keys;
+  i64 first_part = -1;  // Where its first row's partial result goes, if the keys are split.
+};
+
+// A group whose keys were split. Row i of split s is part first_part + s * part_stride + i.
+struct SplitGroup {
+  Group group;
+  int splits = 0;
+  i64 first_part = 0;
+  i64 part_stride = 0;
+};
+
+class ForwardSchedule {
+ public:
+  ForwardSchedule(const Problem& problem, int max_panels);
+
+  int threads() const { return threads_; }
+  int max_panels() const { return max_panels_; }
+  i64 tasks() const { return tasks_; }
+  ForwardTask task(i64 index) const;
+
+  i64 parts() const { return parts_; }
+  i64 split_groups() const { return std::ssize(split_sequences_) * problem_.key_heads; }
+  SplitGroup split_group(i64 index) const;
+
+ private:
+  struct Sequence {
+    i64 first_task = 0;
+    i64 first_part = 0;
+    i64 tiles = 0;
+    int head_runs = 0;
+    int panels = 0;  // In a task.
+    Blocks splits;
+  };
+
+  const Problem& problem_;
+  std::vector<Sequence> sequences_;
+  std::vector<int> split_sequences_;
+  int threads_ = 1;
+  int max_panels_ = 1;
+  i64 tasks_ = 0;
+  i64 parts_ = 0;
+};
+
+// Some of one group's tiles, each a run of panels against all the keys that it sees.
+struct BackwardTask {
+  Group group;
+  int panels = 0;  // In a tile.
+  i64 first_tile = 0;
+  i64 end_tile = 0;
+  i64 tiles = 0;    // In the group.
+  int shared = -1;  // Which shared group it is, unless this task has the group to itself.
+};
+
+// A thread takes whole groups where that keeps all threads busy. The other groups are shared: each
+// of their tiles is a task, which comes after that of the tile before.
+class BackwardSchedule {
+ public:
+  BackwardSchedule(const Problem& problem, int max_panels);
+
+  int threads() const { return threads_; }
+  int max_panels() const { return max_panels_; }
+  i64 tasks() const { return whole_groups_ + std::ssize(shared_tiles_); }
+  BackwardTask task(i64 index) const;
+
+  // One task for each, spanning all its tiles.
+  const std::vector<BackwardTask>& shared_groups() const { return shared_groups_; }
+
+ private:
+  struct SharedTile {
+    int group;
+    i64 tile;
+  };
+
+  BackwardTask whole_group(i64 rank, int panels) const;
+
+  const Problem& problem_;
+  std::vector<int> by_work_;  // Sequences, from the most work to the least.
+  int threads_ = 1;
+  int max_panels_ = 1;
+  i64 first_whole_group_ = 0;
+  i64 whole_groups_ = 0;
+  std::vector<BackwardTask> shared_groups_;
+  std::vector<SharedTile> shared_tiles_;
+};
+
+}  // namespace tilewise::cpu

@@ -1,0 +1,72 @@
+// The matrix product behind all seven of attention's: two forward and five backward.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/vector/vectors.h"
+
+namespace tilewise::cpu {
+
+// One tile of C, held in registers. Each step loads kVectors of B and broadcasts kRows words of A.
+// The sums start from zero and join C at the end, which keeps long sums accurate.
+template <class V, int kRows, int kVectors>
+TILEWISE_INLINE void multiply_tile(const Product<typename V::Real>& product, int row, int column) {
+  typename V::Vec sums[kRows][kVectors] = {};
+  const auto [a_data, a_row_stride, a_depth_stride] = product.a;
+  const auto* a = a_data + row * a_row_stride;
+  const auto* b = product.b.data + column;
+  for (int step = product.depth; step > 0; --step, a += a_depth_stride, b += product.b.stride) {
+    typename V::Vec right[kVectors];
+    TILEWISE_UNROLL
+    for (int j = 0; j < kVectors; ++j) right[j] = V::load(b + j * V::kLanes);
+    TILEWISE_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      const auto left = V::splat(a[i * a_row_stride]);
+      TILEWISE_UNROLL
+      for (int j = 0; j < kVectors; ++j) sums[i][j] = V::multiply_add(left, right[j], sums[i][j]);
+    }
+  }
+
+  const auto c = product.c.from(row, column);
+  if (product.accumulate) {
+    TILEWISE_UNROLL
+    for (int j = 0; j < kVectors; ++j) {
+      const int lane = j * V::kLanes;
+      const auto rescale = product.rescale ? V::load(product.rescale + column + lane) : V::splat(1);
+      TILEWISE_UNROLL
+      for (int i = 0; i < kRows; ++i)
+        sums[i][j] = V::fma(V::load(c[i] + lane), rescale, sums[i][j]);
+    }
+  }
+  TILEWISE_UNROLL
+  for (int i = 0; i < kRows; ++i) {
+    TILEWISE_UNROLL
+    for (int j = 0; j < kVectors; ++j) V::store(c[i] + j * V::kLanes, sums[i][j]);
+  }
+}
+
+// Six rows at a time, and fours where that avoids ending on single rows.
+template <class V, int kVectors>
+void multiply_strip(const Product<typename V::Real>& product, int column) {
+  const int rows = product.rows;
+  int row = 0;
+  for (; rows - row >= 6 && rows - row != 8; row += 6) {
+    multiply_tile<V, 6, kVectors>(product, row, column);
+  }
+  for (; rows - row >= 4; row += 4) multiply_tile<V, 4, kVectors>(product, row, column);
+  for (; row < rows; ++row) multiply_tile<V, 1, kVectors>(product, row, column);
+}
+
+template <class V, int kVectors = V::kTileVectors>
+void multiply_from(const Product<typename V::Real>& product, int column) {
+  for (; product.columns - column > (kVectors - 1) * V::kLanes; column += kVectors * V::kLanes) {
+    multiply_strip<V, kVectors>(product, column);
+  }
+  if constexpr (kVectors > 1) multiply_from<V, kVectors - 1>(product, column);
+}
+
+template <class V>
+void multiply(const Product<typename V::Real>& product) {
+  multiply_from<V>(product, 0);
+}
+
+}  // namespace tilewise::cpu

@@ -1,0 +1,163 @@
+// What happens to a tile between the products: score transforms, the softmax, and its gradient.
+//
+// A score is rounded before anything is subtracted from it, in the forward and the backward alike.
+// Fusing the two would leave a residue that overflows the exponential when scores are huge.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/vector/math.h"
+#include "rules/scores.h"
+
+namespace tilewise::cpu {
+
+template <class V>
+void transform(ScoreTile<typename V::Real>& tile, const ScoreTransform<typename V::Real>& steps) {
+  using Vec = typename V::Vec;
+  using Ints = typename V::Ints;
+  const auto [lanes, first_key, first_position, cap, has_alibi, has_mask, cap_slopes] = steps;
+  const auto [values, keys, queries, scale] = tile;
+  const auto factor = V::splat(cap > 0 ? scale / cap : scale);
+
+  for (int lane = 0; lane < queries; lane += V::kLanes) {
+    const Ints begin = V::template load<Ints>(lanes->first_key + lane) - first_key;
+    const Ints end = V::template load<Ints>(lanes->end_key + lane) - first_key;
+    const Ints ahead = V::template load<Ints>(lanes->position + lane) - first_position;
+    const Vec slope = V::load(lanes->alibi_slope + lane);
+    for (int key = 0; key < keys; ++key) {
+      Vec score = V::load(values[key] + lane) * factor;
+      if (cap > 0) {
+        const Capped<Vec> capped = softcap(tanh<V>(score), cap);
+        score = capped.score;
+        if (cap_slopes.data) V::store(cap_slopes[key] + lane, capped.slope);
+      }
+      if (has_alibi) {
+        const Vec distance = __builtin_convertvector(ahead - key, Vec);
+        score = alibi(score, slope, V::max(-distance, distance));
+      }
+      if (has_mask) {
+        const Vec hidden = V::splat(-V::kInfinity);
+        score = V::select(begin <= key, V::select(key < end, score, hidden), hidden);
+      }
+      V::store(values[key] + lane, score);
+    }
+  }
+  tile.scale = 1;
+}
+
+// Dropout for one vector of queries.
+template <class V>
+class DropoutLanes {
+ public:
+  DropoutLanes(const DropoutTile& tile, int lane) : rule_(tile.rule), keys_(tile.key_tickets) {
+    if (rule_) queries_ = V::template load<Bits>(tile.query_tickets + lane);
+  }
+
+  explicit operator bool() const { return static_cast<bool>(rule_); }
+
+  TILEWISE_INLINE typename V::Vec apply(int key, typename V::Vec x) const {
+    return V::select(rule_.keeps(queries_, Bits{} + keys_[key]), x, V::splat(0));
+  }
+
+ private:
+  using Bits = typename V::Bits;
+  DropoutRule rule_;
+  const u32* keys_;
+  Bits queries_ = {};
+};
+
+// NaN is passed over here, and reaches the sum by itself.
+template <class V>
+TILEWISE_INLINE typename V::Vec column_max(Matrix<typename V::Real> values, int keys) {
+  const auto lowest = V::splat(-V::kInfinity);
+  typename V::Vec tops[4] = {lowest, lowest, lowest, lowest};
+  int key = 0;
+  for (; key + 4 <= keys; key += 4) {
+    TILEWISE_UNROLL
+    for (int i = 0; i < 4; ++i) tops[i] = V::max(V::load(values[key + i]), tops[i]);
+  }
+  for (; key < keys; ++key) tops[0] = V::max(V::load(values[key]), tops[0]);
+  return V::max(V::max(tops[0], tops[1]), V::max(tops[2], tops[3]));
+}
+
+// m' = max(m, rowmax S);  P = exp(S - m');  l' = exp(m - m') l + rowsum P.  The scale is positive.
+template <class V>
+void softmax(const ScoreTile<typename V::Real>& tile, const DropoutTile& dropout_tile,
+             SoftmaxLanes<typename V::Real>& lanes) {
+  using Vec = typename V::Vec;
+  const int keys = tile.keys;
+  const Vec scale = V::splat(tile.scale);
+  for (int lane = 0; lane < tile.queries; lane += V::kLanes) {
+    const auto values = tile.values.from(0, lane);
+    const DropoutLanes<V> dropout(dropout_tile, lane);
+    const Vec old_max = V::load(lanes.max + lane);
+    const Vec tile_max = column_max<V>(values, keys) * scale;
+    const Vec new_max = tile_max > old_max + V::kMaxSlack ? tile_max : old_max;
+    const Vec reference = new_max == -V::kInfinity ? Vec{} : new_max;
+
+    Vec sum = {};
+    Vec rounded_sum = {};
+    for (int key = 0; key < keys; key += V::kPerWord) {
+      Vec weights[V::kPerWord];
+      TILEWISE_UNROLL
+      for (int i = 0; i < V::kPerWord; ++i) {
+        weights[i] = exp<V>(V::load(values[key + i]) * scale - reference);
+        sum += weights[i];
+      }
+      Vec words = V::words_across(weights);
+      rounded_sum = V::add_words(rounded_sum, words);
+      if (dropout) [[unlikely]] {
+        TILEWISE_UNROLL
+        for (int i = 0; i < V::kPerWord; ++i) weights[i] = dropout.apply(key + i, weights[i]);
+        words = V::words_across(weights);
+      }
+      V::store(values[key], words);
+    }
+
+    const Vec rescale = exp<V>(old_max - reference);
+    V::store(lanes.max + lane, new_max);
+    V::store(lanes.rescale + lane, rescale);
+    V::store(lanes.sum + lane, V::fma(V::load(lanes.sum + lane), rescale, sum));
+    V::store(lanes.rounded_sum + lane,
+             V::fma(V::load(lanes.rounded_sum + lane), rescale, rounded_sum));
+  }
+}
+
+// P = exp(S - lse);  dS = P (dP - delta).  P leaves with dropout's zeros but without its scale.
+template <class V>
+void gradients(const GradientTile<typename V::Real>& tile, const DropoutTile& dropout_tile) {
+  using Vec = typename V::Vec;
+  const auto [scores, grad_weights, cap_slopes, lanes, grad_scores_right] = tile;
+  const Vec scale = V::splat(scores.scale);
+  const Vec keep_scale = V::splat(static_cast<typename V::Real>(dropout_tile.rule.keep_scale));
+  for (int lane = 0; lane < scores.queries; lane += V::kLanes) {
+    const DropoutLanes<V> dropout(dropout_tile, lane);
+    const Vec lse = V::load(lanes->lse + lane);
+    const Vec residual = V::load(lanes->lse_residual + lane);
+    const Vec delta = V::load(lanes->delta + lane);
+    for (int first = 0; first < scores.keys; first += V::kPerWord) {
+      Vec grad_scores[V::kPerWord];
+      TILEWISE_UNROLL
+      for (int i = 0; i < V::kPerWord; ++i) {
+        const int key = first + i;
+        const Vec weight = exp<V>((V::load(scores.values[key] + lane) * scale - lse) - residual);
+        Vec kept = weight;
+        Vec grad_weight = V::load(grad_weights[key] + lane);
+        if (dropout) [[unlikely]] {
+          kept = dropout.apply(key, weight);
+          grad_weight = dropout.apply(key, grad_weight * keep_scale);
+        }
+        grad_scores[i] = weight * (grad_weight - delta);
+        if (cap_slopes.data) [[unlikely]] {
+          grad_scores[i] *= V::load(cap_slopes[key] + lane);
+        }
+        V::store_along(scores.values[key], lane, kept);
+        V::store_along(grad_weights[key], lane, grad_scores[i]);
+      }
+      if constexpr (V::kPerWord > 1) {
+        V::store(grad_scores_right[first / V::kPerWord] + lane, V::words_across(grad_scores));
+      }
+    }
+  }
+}
+
+}  // namespace tilewise::cpu

@@ -1,0 +1,42 @@
+# The CPU back end's tests. They also build alone, without the rest of the library, which keeps the
+# sanitizer and cross builds in cpu.mk short.
+cmake_minimum_required(VERSION 3.24...4.0)
+project(tilewise_cpu_tests LANGUAGES CXX)
+set(root ${CMAKE_CURRENT_SOURCE_DIR}/../../..)
+
+if(PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_CXX_STANDARD 20)
+  set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+  add_compile_options(-Wall -Wextra)
+  include_directories(${root}/include ${root}/src)
+  enable_testing()
+  add_library(tilewise STATIC)
+  add_subdirectory(${root}/src/cpu cpu)
+endif()
+if(CMAKE_CROSSCOMPILING)
+  set(GOOGLETEST_SOURCES /usr/src/googletest/googletest CACHE PATH "GoogleTest's sources")
+  add_library(gtest ${GOOGLETEST_SOURCES}/src/gtest-all.cc ${GOOGLETEST_SOURCES}/src/gtest_main.cc)
+  target_include_directories(gtest SYSTEM PUBLIC ${GOOGLETEST_SOURCES} ${GOOGLETEST_SOURCES}/include)
+  target_compile_options(gtest PRIVATE -O0)
+  add_library(GTest::gtest_main ALIAS gtest)
+else()
+  find_package(GTest REQUIRED)
+endif()
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+add_executable(tilewise_cpu_tests attention_test.cpp call.cpp reference.cpp)
+target_include_directories(tilewise_cpu_tests PRIVATE ${root}/src)
+target_link_libraries(tilewise_cpu_tests PRIVATE tilewise GTest::gtest_main OpenMP::OpenMP_CXX)
+set_source_files_properties(attention_test.cpp PROPERTIES COMPILE_OPTIONS -O0)
+set_target_properties(tilewise_cpu_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR})
+add_test(NAME tilewise_cpu_tests COMMAND tilewise_cpu_tests --gtest_brief=1)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  get_source_file_property(amx_flags ${root}/src/cpu/isa/amx.cpp
+    TARGET_DIRECTORY tilewise COMPILE_OPTIONS)
+  target_sources(tilewise_cpu_tests PRIVATE amx_model.cpp)
+  set_source_files_properties(amx_model.cpp PROPERTIES COMPILE_OPTIONS "${amx_flags}")
+endif()
+
+add_test(NAME tilewise_cpu_symbols COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM}
+  "-DOBJECTS=$<TARGET_OBJECTS:tilewise>" -P ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.cmake)

@@ -1,0 +1,301 @@
+// The CPU back end against float64, on every instruction set that this processor has.
+#include <gtest/gtest.h>
+#include <omp.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cfenv>
+#include <cmath>
+#include <cstdlib>
+#include <thread>
+
+#include "call.h"
+#include "cpu/dispatch.h"
+#include "cpu/threads.h"
+#include "reference.h"
+
+namespace tilewise::cpu {
+KernelSet amx_model_kernels();
+}
+
+namespace tilewise::test {
+namespace {
+
+constexpr DType kBFloat16 = DType::kBFloat16;
+constexpr DType kTypes[] = {DType::kFloat16, kBFloat16, DType::kFloat32, DType::kFloat64};
+constexpr MaskRule kCausal{.right = 0};
+
+struct Variant {
+  std::string name;
+  cpu::KernelSet kernels;
+};
+
+const std::vector<Variant>& variants() {
+  static const auto kAll = [] {
+    std::vector<Variant> all;
+    for (const auto& set : cpu::instruction_sets()) {
+      if (!set.available()) continue;
+      all.push_back({std::string(set.name), set.kernels()});
+#ifdef __x86_64__
+      if (set.name == "avx512_bf16") all.push_back({"amx_model", cpu::amx_model_kernels()});
+#endif
+    }
+    return all;
+  }();
+  return kAll;
+}
+
+Call run(Call call, const Variant& variant, int threads = 2) {
+  omp_set_num_threads(threads);
+  const BackwardProblem problem = call.problem();
+  cpu::forward(problem, variant.kernels);
+  cpu::backward(problem, variant.kernels);
+  return call;
+}
+
+void for_each_result(const Call& call, const std::function<void(const Call&)>& check) {
+  for (const Variant& variant : variants()) {
+    SCOPED_TRACE(variant.name + ": " + call.settings.describe());
+    check(run(call, variant));
+  }
+}
+
+void expect_right(const Call& call) {
+  const Reference reference(call);
+  for_each_result(call, [&](const Call& done) { EXPECT_EQ(reference.first_mismatch(done), ""); });
+}
+
+bool same_bits(const Call& a, const Call& b) {
+  return std::ranges::equal(a.results(), b.results(), {}, &Array::bytes, &Array::bytes);
+}
+
+void expect_all(const Array& array, const std::function<double(Index)>& value, double bound = 0) {
+  int wrong = 0;
+  array.for_each([&](Index i) { wrong += std::abs(array.get(i) - value(i)) <= bound ? 0 : 1; });
+  EXPECT_EQ(wrong, 0);
+}
+
+int random_cases() {
+  const char* count = std::getenv("TILEWISE_TEST_CASES");
+  return count != nullptr ? std::stoi(count) : 300;
+}
+
+TEST(Cpu, RandomCombinationsOfAllOptions) {
+  for (int seed = 0; seed < random_cases() && !HasFailure(); ++seed) {
+    expect_right(Call(Settings::random(seed)));
+  }
+  for (const Variant& variant : variants()) std::cout << variant.name << ' ';
+  std::cout << "ran " << random_cases() << " cases\n";
+}
+
+TEST(Cpu, EmptyAxes) {
+  for (const Packing packing : {Packing::kDense, Packing::kPacked}) {
+    expect_right(Call({.queries = {}, .keys = {}, .packing = packing, .sinks = true}));
+    expect_right(Call({.queries = {0}, .keys = {5}, .packing = packing, .sinks = true}));
+    expect_right(Call({.queries = {20}, .keys = {0}, .packing = packing, .sinks = true}));
+    expect_right(Call({.queries = {20}, .keys = {5}, .packing = packing, .group_size = 0}));
+    for (const int queries : {1, 20}) {
+      expect_right(Call({.dtype = kBFloat16,
+                         .queries = {queries},
+                         .keys = {5},
+                         .packing = packing,
+                         .value_dim = 0,
+                         .grad_lse = true}));
+    }
+  }
+}
+
+// These reach whole and shared groups, tiles of each size, key splits and runs of key heads.
+TEST(Cpu, BitsDoNotDependOnThreads) {
+  const Settings cases[] = {
+      {.queries = {700}, .keys = {700}, .mask = kCausal, .dropout = 0.1, .sinks = true},
+      {.queries = {600}, .keys = {600}, .group_size = 3, .mask = {.left = 90, .right = 7}},
+      {.queries = {130, 0, 400, 2},
+       .keys = {130, 9, 300, 900},
+       .packing = Packing::kPacked,
+       .key_heads = 3,
+       .mask = kCausal,
+       .sinks = true},
+      {.queries = {1}, .keys = {1100}, .key_heads = 5, .group_size = 4},
+      {.queries = {12}, .keys = {2500}, .group_size = 2, .mask = kCausal}};
+  for (Settings settings : cases) {
+    for (const DType dtype : {kBFloat16, DType::kFloat32}) {
+      settings.dtype = dtype;
+      settings.head_dim = settings.value_dim = 16;
+      const Call call(settings);
+      const Reference reference(call);
+      for (const Variant& variant : variants()) {
+        SCOPED_TRACE(variant.name + ": " + settings.describe());
+        const Call alone = run(call, variant, 1);
+        EXPECT_EQ(reference.first_mismatch(alone), "");
+        for (const int threads : {2, 7}) EXPECT_TRUE(same_bits(alone, run(call, variant, threads)));
+      }
+    }
+  }
+}
+
+TEST(Cpu, BitsDoNotDependOnBatchMates) {
+  for (const int queries : {1, 100}) {
+    const Call alone({.queries = {queries}, .keys = {600}, .packing = Packing::kPacked});
+    Call among({.queries = {queries, 70, 3}, .keys = {600, 20, 900}, .packing = Packing::kPacked});
+    const auto first_rows = [&](const Array& array, int tokens, auto visit) {
+      array.for_each([&](Index i) { i.token <= tokens ? visit(i) : void(); });
+    };
+    first_rows(alone.q, queries, [&](Index i) { among.q.set(i, alone.q.get(i)); });
+    first_rows(alone.k, 600, [&](Index i) { among.k.set(i, alone.k.get(i)); });
+    first_rows(alone.v, 600, [&](Index i) { among.v.set(i, alone.v.get(i)); });
+    const Call a = run(alone, variants().back());
+    const Call b = run(among, variants().back());
+    first_rows(a.out, queries, [&](Index i) { ASSERT_EQ(a.out.get(i), b.out.get(i)); });
+  }
+}
+
+// Every row gives all its weight to one key, and scores are far too large for their last place.
+TEST(Cpu, HugeScoresKeepExactGradients) {
+  for (const DType dtype : {kBFloat16, DType::kFloat32, DType::kFloat64}) {
+    for (const int queries : {1, 4, 70}) {
+      Call call({.dtype = dtype, .queries = {queries}, .keys = {300}, .scale = 1e17});
+      call.fill(call.grad_out, call.queries, [](Index) { return 1; });
+      for_each_result(call, [&](const Call& done) {
+        expect_all(done.grad_q, [](Index) { return 0; });
+        expect_all(done.grad_k, [](Index) { return 0; });
+        double weights = 0;
+        for (int key = 0; key < 300; ++key) weights += done.grad_v.get({0, key, 0, 0});
+        EXPECT_EQ(weights, queries);
+      });
+    }
+  }
+}
+
+// One float cannot hold both such a maximum and log(64).
+TEST(Cpu, EqualScoresOfAnySizeAverageTheValues) {
+  for (const double key : {133120.0, -512.0, -1e30}) {
+    for (const int queries : {1, 32}) {
+      Call call({.dtype = kBFloat16, .queries = {queries}, .keys = {64}, .scale = 0.3});
+      call.fill(call.q, call.queries, [](Index) { return 133120; });
+      call.fill(call.k, call.keys, [&](Index) { return key; });
+      call.fill(call.v, call.keys, [](Index i) { return i.token; });
+      call.fill(call.grad_out, call.queries, [](Index) { return 1; });
+      for_each_result(call, [&](const Call& done) {
+        expect_all(done.out, [](Index) { return 31.5; });
+        expect_all(done.grad_v, [&](Index) { return queries / 64.0; });
+      });
+    }
+  }
+}
+
+TEST(Cpu, LargestScoreFarAboveTheRest) {
+  for (const DType dtype : kTypes) {
+    for (const int peak : {0, 150, 299}) {
+      for (const int queries : {1, 20}) {
+        Call call({.dtype = dtype, .queries = {queries}, .keys = {300}, .head_dim = 16});
+        for (int token = 0; token < queries; ++token) call.q.set({0, token, 0, 0}, 8);
+        call.k.set({0, peak, 0, 0}, 200);
+        expect_right(call);
+      }
+    }
+  }
+}
+
+TEST(Cpu, NanReachesOnlyTheRowsThatSeeIt) {
+  for (const DType dtype : kTypes) {
+    for (const int queries : {4, 40}) {
+      Call call(
+          {.dtype = dtype, .queries = {queries}, .keys = {1300}, .head_dim = 16, .mask = kCausal});
+      call.q.set({0, 0, 0, 3}, NAN);
+      call.k.set({0, 1299, 0, 3}, NAN);
+      for_each_result(call, [&](const Call& done) {
+        for (int token = 0; token < queries; ++token) {
+          const bool sees_nan = token == 0 || token == queries - 1;
+          EXPECT_EQ(std::isnan(done.out.get({0, token, 0, 9})), sees_nan);
+          EXPECT_EQ(std::isnan(done.lse.get({0, token, 0, 0})), sees_nan);
+        }
+      });
+    }
+  }
+}
+
+TEST(Cpu, FlatScoresOverManyKeysGiveTheValue) {
+  for (const DType dtype : {kBFloat16, DType::kFloat32}) {
+    Call call({.dtype = dtype, .queries = {65}, .keys = {20000}, .head_dim = 1, .value_dim = 1});
+    call.fill(call.v, call.keys, [](Index) { return 1; });
+    for_each_result(call,
+                    [](const Call& done) { expect_all(done.out, [](Index) { return 1; }, 1e-6); });
+  }
+}
+
+// With one key the output is its value, so this tests both conversions on every finite float16.
+TEST(Cpu, EveryFloat16Survives) {
+  Call call({.dtype = DType::kFloat16, .key_heads = 124, .value_dim = 512});
+  call.fill(call.v, call.keys, [](Index i) {
+    const int exponent = i.head / 4;
+    const int fraction = i.head % 2 * 512 + i.column + (exponent > 0 ? 1024 : 0);
+    return std::ldexp(i.head % 4 < 2 ? fraction : -fraction, std::max(exponent, 1) - 25);
+  });
+  for_each_result(
+      call, [](const Call& done) { expect_all(done.out, [&](Index i) { return done.v.get(i); }); });
+}
+
+// The mean of two neighbouring values is a tie.
+TEST(Cpu, TiesRoundToEven) {
+  for (const auto& [dtype, step] : {std::pair{DType::kFloat16, 0x1p-10}, {kBFloat16, 0x1p-7}}) {
+    Call call({.dtype = dtype, .keys = {2}, .scale = 0});
+    call.fill(call.v, call.keys,
+              [step = step](Index i) { return 1 + step * (i.column + i.token); });
+    for_each_result(call, [step = step](const Call& done) {
+      expect_all(done.out, [&](Index i) { return 1 + step * (i.column + i.column % 2); });
+    });
+  }
+}
+
+TEST(Cpu, KeepsAndIgnoresTheCallersRoundingMode) {
+  const Call call({.queries = {70}, .keys = {70}, .scale = 0.3});
+  const Call nearest = run(call, variants().back());
+  std::fesetround(FE_UPWARD);
+  const Call upward = run(call, variants().back());
+  EXPECT_EQ(std::fegetround(), FE_UPWARD);
+  std::fesetround(FE_TONEAREST);
+  EXPECT_TRUE(same_bits(nearest, upward));
+}
+
+TEST(Cpu, RunsFromSeveralThreadsAtOnce) {
+  const Call call({.dtype = kBFloat16, .queries = {200}, .keys = {200}});
+  const Call expected = run(call, variants().back());
+  std::vector<std::jthread> callers;
+  for (int i = 0; i < 3; ++i) {
+    callers.emplace_back([&] { EXPECT_TRUE(same_bits(expected, run(call, variants().back()))); });
+  }
+}
+
+TEST(Cpu, RunsInAForkedChild) {
+  const Call call({.queries = {600}, .keys = {600}});
+  const Call expected = run(call, variants().back());
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(60);
+    _exit(same_bits(expected, run(call, variants().back())) ? 0 : 1);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+}
+
+TEST(Cpu, AWorkersExceptionReachesTheCaller) {
+  omp_set_num_threads(2);
+  EXPECT_THROW(cpu::run_workers(2, 2, [](cpu::TaskQueue&) { throw std::bad_alloc(); }),
+               std::bad_alloc);
+}
+
+TEST(Cpu, TheInstructionSetCanBeLimited) {
+  for (const auto& set : cpu::instruction_sets()) {
+    const auto& chosen = cpu::choose_instruction_set(set.name);
+    EXPECT_TRUE(chosen.available());
+    EXPECT_TRUE(set.available() ? &chosen == &set : &chosen < &set);
+  }
+  EXPECT_TRUE(cpu::choose_instruction_set("").available());
+  EXPECT_THROW(cpu::choose_instruction_set("avx3"), ValueError);
+}
+
+}  // namespace
+}  // namespace tilewise::test

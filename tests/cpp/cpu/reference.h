@@ -1,0 +1,36 @@
+// Plain attention and its gradients in float64, one query at a time.
+#pragma once
+
+#include <string>
+
+#include "call.h"
+
+namespace tilewise::test {
+
+// Each element comes with a bound on its error: the sizes of the terms that make it, times the
+// roundings that those terms meet. Padding must be exact.
+class Reference {
+ public:
+  explicit Reference(const Call& call);
+
+  // Describes the first of `call`'s results that is out of bounds. Empty if there is none.
+  std::string first_mismatch(const Call& call) const;
+
+ private:
+  struct Expected {
+    Expected() = default;
+    Expected(std::array<int, 4> of_shape, double initial = 0);
+    i64 place(Index i) const;
+    void add(Index index, double term, double error);
+
+    std::array<int, 4> shape = {};
+    std::vector<double> values, bounds;
+  };
+  struct Head;
+
+  void add_row(const Call& call, const Head& head, int query);
+
+  Expected out_, lse_, grad_q_, grad_k_, grad_v_, grad_sinks_, delta_;
+};
+
+}  // namespace tilewise::test
