@@ -7,7 +7,8 @@ else()
   set(standalone OFF)
 endif()
 option(TILEWISE_PYTHON "Build the Python extension" ${SKBUILD})
-option(TILEWISE_TESTS "Build the C++ tests (needs GoogleTest)" OFF)
+option(TILEWISE_TESTS "Build the C++ tests" OFF)
+option(TILEWISE_FETCH_GOOGLETEST "Download GoogleTest if the tests need it and it is missing" ON)
 option(TILEWISE_INSTALL "Install the library, its headers and its CMake package" ${standalone})
 
 if(PROJECT_IS_TOP_LEVEL)
@@ -24,37 +25,28 @@ add_compile_options(-Wall -Wextra)
 # g++ 12 warns falsely of overlapping copies inside std::string.
 add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 
-file(GLOB sources CONFIGURE_DEPENDS src/api/*.cpp src/problem/*.cpp src/cuda/*.cpp)
+include(GNUInstallDirs)
+file(GLOB sources CONFIGURE_DEPENDS src/api/*.cpp src/problem/*.cpp)
 add_library(tilewise ${sources})
 add_library(tilewise::tilewise ALIAS tilewise)
+set_target_properties(tilewise PROPERTIES
+  VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 target_compile_features(tilewise PUBLIC cxx_std_20)
 target_compile_definitions(tilewise PRIVATE TILEWISE_VERSION="${PROJECT_VERSION}")
-target_include_directories(tilewise PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_include_directories(tilewise PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 
 # What the library and its tests see, and its users do not.
-include(cmake/CudaHeaders.cmake)
 add_library(tilewise_internals INTERFACE)
 target_include_directories(tilewise_internals INTERFACE src)
-target_include_directories(tilewise_internals SYSTEM INTERFACE
-  ${TILEWISE_CUDA_INCLUDE_DIR} ${TILEWISE_NVRTC_INCLUDE_DIR})
-target_link_libraries(tilewise PRIVATE $<BUILD_INTERFACE:tilewise_internals> ${CMAKE_DL_LIBS})
+target_link_libraries(tilewise PRIVATE $<BUILD_INTERFACE:tilewise_internals>)
 
-# The GPU kernels travel as text, and are compiled at first use.
-file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS src/kernels/*.cuh src/kernels/*.h src/rules/*.h)
-list(APPEND kernel_sources ${PROJECT_SOURCE_DIR}/include/tilewise/dtype.h)
-add_custom_command(
-  OUTPUT embedded.cpp
-  COMMAND ${CMAKE_COMMAND} "-DROOT=${PROJECT_SOURCE_DIR}" "-DFILES=${kernel_sources}"
-          -DOUTPUT=embedded.cpp -P ${PROJECT_SOURCE_DIR}/cmake/Embed.cmake
-  DEPENDS ${kernel_sources} cmake/Embed.cmake
-  COMMENT "Embedding the GPU kernels"
-  VERBATIM)
-target_sources(tilewise PRIVATE ${PROJECT_BINARY_DIR}/embedded.cpp)
+add_subdirectory(src/cpu)
+include(cmake/Cuda.cmake)
 
-if(EXISTS ${PROJECT_SOURCE_DIR}/src/cpu/CMakeLists.txt)
-  add_subdirectory(src/cpu)
+if(TILEWISE_INSTALL)
+  include(cmake/Install.cmake)
 endif()
-
 if(TILEWISE_PYTHON)
   add_subdirectory(python)
 endif()

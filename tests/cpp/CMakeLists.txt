@@ -1,4 +1,23 @@
-find_package(GTest REQUIRED)
+if(NOT TILEWISE_CUDA OR NOT TILEWISE_INSTALL)
+  message(FATAL_ERROR "The tests need TILEWISE_CUDA and TILEWISE_INSTALL, though no GPU.")
+endif()
+
+include(Examples.cmake)
+
+find_package(GTest CONFIG QUIET)
+if(NOT TARGET GTest::gmock)
+  if(NOT TILEWISE_FETCH_GOOGLETEST)
+    message(WARNING "GoogleTest is not installed and may not be downloaded: its tests are skipped.")
+    add_test(NAME tilewise_tests COMMAND ${CMAKE_COMMAND} -E false)
+    set_tests_properties(tilewise_tests PROPERTIES SKIP_RETURN_CODE 1)
+    return()
+  endif()
+  include(FetchContent)
+  set(INSTALL_GTEST OFF)
+  FetchContent_Declare(googletest
+    GIT_REPOSITORY https://github.com/google/googletest.git GIT_TAG v1.15.2 GIT_SHALLOW ON)
+  FetchContent_MakeAvailable(googletest)
+endif()
 find_package(OpenMP REQUIRED)
 
 function(add_test_program name)

@@ -166,7 +166,7 @@ TEST(Problem, RefusesBadTensors) {
     {[](Call& c) { c.outputs.lse.dtype = DType::kFloat64; }, "lse must be float32"},
     {[](Call& c) { c.options.keys.lengths = c.floats({2}); }, "int64, but is float32"},
     {[](Call& c) { c.options.sinks = c.integers({1, 2, 3, 4}); }, "sinks must be float16"},
-    {[](Call& c) { c.options.dropout = {0.1, c.floats({2})}; }, "state must be int64"},
+    {[](Call& c) { c.options.dropout = {0.1, c.floats({2})}; }, "the dropout state must be int"},
   });
 }
 

@@ -111,6 +111,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction /*function*/,
   return fake_driver().launch_status;
 }
 
+CUresult cuStreamSynchronize(CUstream /*stream*/) { return CUDA_SUCCESS; }
+
 // Refuses what the real one does.
 CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType /*type*/, cuuint32_t rank,
                                 void* base, const cuuint64_t* sizes, const cuuint64_t* strides,

@@ -1,0 +1,125 @@
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <array>
+#include <deque>
+#include <random>
+#include <vector>
+
+#include "tilewise/attention.h"
+#include "tilewise/c.h"
+
+namespace tilewise {
+namespace {
+
+using Sizes = std::initializer_list<std::int64_t>;
+using Memory = std::deque<std::vector<float>>;
+
+class CInterface : public testing::Test {
+ protected:
+  // Gives the C call and the C++ call a tensor each, with equal random contents.
+  Tensor share(tilewise_tensor& field, Sizes shape) {
+    std::vector<float> values(256);
+    for (float& value : values) value = std::uniform_real_distribution<float>(0, 1)(random);
+    field = tilewise_contiguous(c_memory.emplace_back(values).data(), TILEWISE_FLOAT32,
+                                static_cast<int>(shape.size()), shape.begin());
+    return Tensor::contiguous(cpp_memory.emplace_back(values).data(), DType::kFloat32, shape);
+  }
+
+  Tensor share_indices(tilewise_tensor& field, Sizes values) {
+    const std::int64_t* data = indices.emplace_back(values).data();
+    const std::int64_t size = std::ssize(values);
+    field = tilewise_contiguous(data, TILEWISE_INT64, 1, &size);
+    return Tensor::contiguous(data, DType::kInt64, {size});
+  }
+
+  void SetUp() override {
+    call.size = sizeof call;
+    inputs = {share(call.q, {14, 2, 3}), share(call.k, {20, 1, 3}), share(call.v, {20, 1, 4})};
+    outputs = {share(call.out, {14, 2, 4}), share(call.lse, {2, 14}),
+               share(call.lse_residual, {2, 14})};
+    options.queries = {share_indices(call.query_offsets, {0, 9, 14}),
+                       share_indices(call.query_lengths, {8, 5})};
+    options.keys = {share_indices(call.key_offsets, {0, 12, 20}),
+                    share_indices(call.key_lengths, {12, 7})};
+  }
+
+  void expect_failure(tilewise_status status, const char* message) const {
+    EXPECT_EQ(tilewise_attention(&call), status);
+    EXPECT_THAT(tilewise_last_error(), testing::HasSubstr(message));
+  }
+
+  std::mt19937 random{1};
+  Memory c_memory, cpp_memory;
+  std::deque<std::vector<std::int64_t>> indices;
+  tilewise_call call{};
+  Inputs inputs;
+  Outputs outputs;
+  Options options;
+};
+
+TEST_F(CInterface, ZerosAreTheDefaults) {
+  attention(inputs, outputs, options);
+  ASSERT_EQ(tilewise_attention(&call), TILEWISE_OK);
+  EXPECT_EQ(c_memory, cpp_memory);
+
+  std::size_t bytes = 1;
+  EXPECT_EQ(tilewise_attention_workspace_bytes(&call, &bytes), TILEWISE_OK);
+  EXPECT_EQ(bytes, 0);
+  EXPECT_EQ(tilewise_check_device_errors(), TILEWISE_OK);
+  EXPECT_EQ(tilewise_c_version(), TILEWISE_C_VERSION);
+}
+
+TEST_F(CInterface, PassesEveryFieldOn) {
+  call.scale = &options.scale.emplace(0.7);
+  call.window_left = &options.window.left.emplace(3);
+  call.window_right = &options.window.right.emplace(1);
+  call.align_top_left = 1;
+  options.alignment = Alignment::kTopLeft;
+  call.chunk = options.chunk = 6;
+  call.softcap = options.softcap = 2;
+  options.alibi_slopes = share(call.alibi_slopes, {2});
+  options.sinks = share(call.sinks, {2});
+  options.dropout = {call.dropout_rate = 0.25, share_indices(call.dropout_state, {7, 8})};
+  options.shard = {call.shard_query_offset = 3, call.shard_key_offset = 2,
+                   call.shard_head_offset = 5};
+  const OutputGradients output_gradients{share(call.grad_out, {14, 2, 4}),
+                                         share(call.grad_lse, {2, 14})};
+  const InputGradients gradients{share(call.grad_q, {14, 2, 3}), share(call.grad_k, {20, 1, 3}),
+                                 share(call.grad_v, {20, 1, 4}), share(call.grad_sinks, {2}),
+                                 share(call.delta, {2, 14})};
+
+  attention(inputs, outputs, options);
+  attention_backward(inputs, outputs, output_gradients, gradients, options);
+  ASSERT_EQ(tilewise_attention(&call), TILEWISE_OK);
+  ASSERT_EQ(tilewise_attention_backward(&call), TILEWISE_OK);
+  EXPECT_EQ(c_memory, cpp_memory);
+}
+
+TEST_F(CInterface, TurnsErrorsIntoStatuses) {
+  call.chunk = -1;
+  expect_failure(TILEWISE_VALUE_ERROR, "chunk cannot be negative");
+  call.k.dtype = TILEWISE_FLOAT16;
+  expect_failure(TILEWISE_TYPE_ERROR, "k must be float32");
+  call.k.dtype = 0;
+  expect_failure(TILEWISE_TYPE_ERROR, "but is 0");
+  call.q.device = 9;
+  expect_failure(TILEWISE_VALUE_ERROR, "but is 9");
+  call.size = 0;
+  expect_failure(TILEWISE_VALUE_ERROR, "sizeof(tilewise_call)");
+  EXPECT_EQ(tilewise_attention(nullptr), TILEWISE_VALUE_ERROR);
+}
+
+TEST_F(CInterface, RunsANewerCallUnlessItUsesTheNewFields) {
+  struct {
+    tilewise_call known;
+    std::int64_t added;
+  } newer{call, 0};
+  newer.known.size = sizeof newer;
+  EXPECT_EQ(tilewise_attention(&newer.known), TILEWISE_OK);
+  newer.added = 1;
+  EXPECT_EQ(tilewise_attention(&newer.known), TILEWISE_UNSUPPORTED);
+}
+
+}  // namespace
+}  // namespace tilewise
