@@ -9,6 +9,7 @@
 #include "cuda/runtime.h"
 #include "library.h"
 #include "tilewise/attention.h"
+#include "tilewise/info.h"
 
 namespace tilewise::python {
 namespace {
@@ -31,6 +32,12 @@ void wait_for_default_stream(int device) {
   cuda::check(cuda::driver().stream_synchronize(nullptr), "wait for the default stream");
 }
 
+nb::dict facts_by_topic() {
+  nb::dict facts;
+  for (const Fact& fact : describe_system()) facts[fact.topic.c_str()] = fact.text.c_str();
+  return facts;
+}
+
 void define(nb::module_& module) {
   nb::set_leak_warnings(false);  // PyTorch keeps operators, and what they refer to, past exit.
   nb::register_exception_translator(translate_error);
@@ -46,6 +53,7 @@ void define(nb::module_& module) {
   module.attr("AUTOGRAD") = static_cast<int>(Route::kAutograd);
   module.attr("DISPATCHER") = static_cast<int>(Route::kDispatcher);
 
+  module.def("version", version).def("describe_system", facts_by_topic);
   module.def("wait_for_default_stream", wait_for_default_stream,
              nb::call_guard<nb::gil_scoped_release>());
   module.def("check_device_errors", check_device_errors,

@@ -1,0 +1,1 @@
+"""What `tilewise bench` measures, and how."""

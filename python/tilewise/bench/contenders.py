@@ -1,0 +1,195 @@
+"""The implementations that are measured.
+
+Each turns a workload into a call that returns the output in q's layout, or raises `UnfitError`.
+"""
+
+import contextlib
+import importlib
+import importlib.util
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
+
+import tilewise
+from tilewise.bench.memory import free_bytes
+from tilewise.bench.workload import Workload
+
+Forward = Callable[[], torch.Tensor]
+Contender = Callable[[Workload], Forward]
+
+OURS = "tilewise"
+PLAIN = "plain"
+
+
+class UnfitError(Exception):
+    """The contender is not installed, or lacks a feature of the case."""
+
+
+def _unfit_if(*reasons: object) -> None:
+    if any(reasons):
+        raise UnfitError
+
+
+def ours(work: Workload) -> Forward:
+    case = work.case
+    return partial(
+        tilewise.attention,
+        *work.inputs,
+        causal=case.causal,
+        window=(case.window - 1, 0) if case.window else None,
+        softcap=case.softcap,
+        dropout_p=case.dropout,
+        alibi_slopes=work.slopes,
+        cu_seqlens_q=work.offsets,
+        cu_seqlens_k=work.offsets,
+    )
+
+
+def plain(work: Workload) -> Forward:
+    """The textbook formula, which writes the whole matrix. Packed sequences are padded first."""
+    case, device = work.case, work.q.device
+    matrix_bytes = case.batch * case.heads * case.queries * case.keys * work.q.element_size()
+    _unfit_if(case.deterministic, 7 * matrix_bytes > free_bytes(device.type))
+
+    keys = torch.arange(case.keys, device=device)
+    distance = torch.arange(case.keys - case.queries, case.keys, device=device)[:, None] - keys
+    used = keys < torch.tensor(case.lengths, device=device)[:, None]
+    used_rows = used.nonzero(as_tuple=True)
+    bias = None
+    if case.causal:
+        hidden = (distance < 0) | (distance >= (case.window or case.keys))
+        bias = torch.where(hidden, -torch.inf, 0).to(work.q.dtype)
+    if case.ragged:
+        padding = torch.where(used, 0, -torch.inf).to(work.q.dtype)[:, None, None]
+        bias = padding if bias is None else bias + padding
+    if work.slopes is not None:
+        slanted = (-work.slopes[:, None, None] * distance.abs()).to(work.q.dtype)
+        bias = slanted if bias is None else bias + slanted
+
+    def by_query_head(rows: torch.Tensor) -> torch.Tensor:
+        if case.ragged:
+            rows = rows.new_zeros(*used.shape, *rows.shape[1:]).index_put(used_rows, rows)
+        rows = rows.transpose(1, 2)
+        group = case.heads // rows.shape[1]
+        return rows if group == 1 else rows.repeat_interleave(group, dim=1)
+
+    def forward() -> torch.Tensor:
+        q, k, v = map(by_query_head, work.inputs)
+        scores = (q * case.dim**-0.5) @ k.mT
+        if case.softcap:
+            scores = case.softcap * torch.tanh(scores / case.softcap)
+        if bias is not None:
+            scores += bias
+        out = (functional.dropout(scores.softmax(dim=-1), case.dropout) @ v).transpose(1, 2)
+        return out[used_rows] if case.ragged else out
+
+    return forward
+
+
+def sdpa(backend: SDPBackend | None, work: Workload) -> Forward:
+    """PyTorch's scaled_dot_product_attention on one back end, or on that of its own choice."""
+    case = work.case
+    grouped = case.heads != case.key_heads
+    shifted = case.causal and case.queries != case.keys
+    _unfit_if(case.ragged, case.window, case.softcap, case.alibi, case.deterministic)
+    _unfit_if(grouped and backend == SDPBackend.EFFICIENT_ATTENTION)
+    _unfit_if(shifted and backend == SDPBackend.CUDNN_ATTENTION)
+    mask = causal_lower_right(case.queries, case.keys) if shifted else None
+
+    def forward() -> torch.Tensor:
+        with contextlib.nullcontext() if backend is None else sdpa_kernel(backend):
+            return functional.scaled_dot_product_attention(
+                *work.heads_first(),
+                attn_mask=mask,
+                dropout_p=case.dropout,
+                is_causal=case.causal and not shifted,
+                enable_gqa=grouped,
+            ).transpose(1, 2)
+
+    return forward
+
+
+def pytorch_flash(work: Workload) -> Forward:
+    """The FlashAttention-2 kernels inside PyTorch."""
+    case = work.case
+    _unfit_if(case.softcap, case.alibi, case.dim != case.value_dim)
+    window = {"window_size_left": case.window - 1, "window_size_right": 0} if case.window else {}
+    sequences = (work.offsets, work.offsets, case.queries, case.keys)
+    return lambda: torch.ops.aten._flash_attention_forward(
+        *work.inputs, *sequences, case.dropout, case.causal, False, **window
+    )[0]
+
+
+def flex(work: Workload) -> Forward:
+    """Compiled FlexAttention, for the features that PyTorch's fixed kernels lack."""
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    case, slopes = work.case, work.slopes
+    reach, cap = case.window or case.keys, case.softcap
+    _unfit_if(not (case.window or case.softcap or case.alibi), not case.causal)
+
+    def visible(_batch: Any, _head: Any, query: Any, key: Any) -> Any:
+        return (key <= query) & (query - key < reach)
+
+    def adjust(score: Any, _batch: Any, head: Any, query: Any, key: Any) -> Any:
+        score = cap * torch.tanh(score / cap) if cap else score
+        return score if slopes is None else score + slopes[head] * (key - query)
+
+    torch.compiler.reset()
+    compiled: Any = torch.compile(flex_attention, dynamic=False)
+    blocks = create_block_mask(visible, None, None, case.queries, case.keys, work.q.device)
+    grouped = case.heads != case.key_heads
+    return lambda: compiled(*work.heads_first(), adjust, blocks, enable_gqa=grouped).transpose(1, 2)
+
+
+def _flash_package(name: str, work: Workload, **options: object) -> Forward:
+    _unfit_if(importlib.util.find_spec(name) is None)
+    case, package = work.case, importlib.import_module(name)
+    options |= {
+        "causal": case.causal,
+        "window_size": (case.window - 1, 0) if case.window else (-1, -1),
+        "softcap": case.softcap,
+        "deterministic": case.deterministic,
+    }
+    if not case.ragged:
+        return partial(package.flash_attn_func, *work.inputs, **options)
+    sequences = (work.offsets, work.offsets, max(case.lengths), max(case.lengths))
+    return partial(package.flash_attn_varlen_func, *work.inputs, *sequences, **options)
+
+
+def flash_attn_2(work: Workload) -> Forward:
+    _unfit_if(work.case.dim != work.case.value_dim)
+    return _flash_package("flash_attn", work, dropout_p=work.case.dropout, alibi_slopes=work.slopes)
+
+
+def flash_attn_3(work: Workload) -> Forward:
+    _unfit_if(work.case.dropout, work.case.alibi)
+    return _flash_package("flash_attn_interface", work)
+
+
+PEERS: dict[str, dict[str, Contender]] = {
+    "cuda": {
+        "cudnn": partial(sdpa, SDPBackend.CUDNN_ATTENTION),
+        "efficient": partial(sdpa, SDPBackend.EFFICIENT_ATTENTION),
+        "fa2": pytorch_flash,
+        "flash-attn": flash_attn_2,
+        "fa3": flash_attn_3,
+        "flex": flex,
+        PLAIN: plain,
+    },
+    "cpu": {"pytorch": partial(sdpa, None), PLAIN: plain},
+}
+
+
+def select(device: str, names: Sequence[str] | None) -> dict[str, Contender]:
+    """tilewise first, then the named peers or all of them."""
+    peers = PEERS[device]
+    for name in names or ():
+        if name not in peers:
+            raise LookupError(f"the {device} peers are {', '.join(peers)}; {name!r} is not one")
+    return {OURS: ours} | {name: peers[name] for name in names or peers}
