@@ -1,0 +1,81 @@
+# make demo     train a small GPT beside plain attention
+# make test     every test; test-cpp and test-python run one half
+# make bench    speed and memory beside the peers
+# make lint     check formatting, clang-tidy, ruff and mypy; make format mends the formatting
+#
+# Each target first installs what it needs into .venv. With PYTHON=<interpreter> it uses that
+# interpreter's packages instead, and installs and downloads nothing. ARGS goes to the program.
+
+BUILD ?= build/dev
+JOBS ?= $(shell nproc)
+
+ifeq ($(origin PYTHON),command line)
+  needs :=
+  online := OFF
+else
+  PYTHON := $(CURDIR)/.venv/bin/python
+  needs = $(addprefix .venv/installed-,$(1))
+  online := ON
+endif
+
+interpreter := $(shell command -v "$(PYTHON)" || echo "$(PYTHON)")
+export PATH := $(shell dirname "$(interpreter)"):$(PATH)
+export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+configure = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING \
+  -DTILEWISE_PYTHON=ON "-DPython_EXECUTABLE=$(interpreter)" -DTILEWISE_FETCH_GOOGLETEST=$(online)
+cpp_files = $(shell find include src python tests examples \
+  -name '*.h' -o -name '*.cpp' -o -name '*.c' -o -name '*.cuh')
+
+.NOTPARALLEL:
+.PHONY: build demo bench test test-cpp test-python lint lint-python lint-cpp format clean
+
+build: $(call needs,build run)
+	$(configure)
+	cmake --build $(BUILD) -j $(JOBS) --target _core
+
+demo: build
+	"$(PYTHON)" examples/train_gpt.py $(ARGS)
+
+bench: build
+	"$(PYTHON)" -m tilewise bench $(ARGS)
+
+test: test-cpp test-python
+
+test-cpp: $(call needs,build)
+	$(configure) -DTILEWISE_TESTS=ON
+	cmake --build $(BUILD) -j $(JOBS)
+	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure
+
+test-python: build $(call needs,test)
+	"$(PYTHON)" -m pytest $(ARGS)
+
+lint: lint-python lint-cpp
+
+lint-python: $(call needs,run lint)
+	ruff format --check
+	ruff check
+	mypy
+
+lint-cpp: $(call needs,build lint)
+	@clang-format --dry-run --Werror $(cpp_files)
+	$(configure) -DTILEWISE_TESTS=ON
+	"$(PYTHON)" .ci/tidy.py $(BUILD) --jobs $(JOBS) $(ARGS)
+
+format: $(call needs,lint)
+	@clang-format -i $(cpp_files)
+	ruff check --fix --select I
+	ruff format
+
+clean:
+	rm -rf $(BUILD) python/tilewise/_core.*.so
+
+.venv/installed-pip:
+	python3 -m venv .venv
+	"$(PYTHON)" -m pip install --quiet "pip>=25.1"
+	touch $@
+
+# One dependency group of pyproject.toml.
+.venv/installed-%: pyproject.toml .venv/installed-pip
+	"$(PYTHON)" -m pip install --no-compile --group $*
+	touch $@
