@@ -84,6 +84,14 @@ struct Layout {
     return {begin, packed() ? static_cast<int>(offsets[sequence + 1]) - begin : tokens};
   }
 
+  // Whether some sequence uses this row of this entry of the batch axis.
+  constexpr bool uses(int entry, int row, int batch) const {
+    if (batch == 0) return false;
+    const Extent used =
+        extent(packed() ? last_where(batch, [&](int i) { return offsets[i] <= row; }) : entry);
+    return used.begin <= row && row < used.begin + used.length;
+  }
+
   // The rows after a sequence that no sequence uses.
   constexpr Interval padding_after(int sequence, int batch) const {
     const Extent used = extent(sequence);

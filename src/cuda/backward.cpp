@@ -1,0 +1,145 @@
+// Plans and launches the backward.
+#include "cuda/backend.h"
+#include "cuda/pass.h"
+
+namespace tilewise::cuda {
+namespace {
+
+class BackwardPlan : public Pass {
+ public:
+  BackwardPlan(const BackwardProblem& problem, const Resources& resources)
+      : Pass(problem, resources), problem_(problem) {
+    p_.split = key_split(problem, spec_);
+    key_tiles_ = schedule.plan(key_tiling(problem, spec_, p_.split), workspace);
+    if (!spec_.fused()) query_tiles_ = schedule.plan(query_tiling(problem, query_spec_), workspace);
+    p_.counter = workspace.take<TicketCounter>();
+    plan_query_records();
+    plan_key_records();
+  }
+
+  void run() {
+    const Queue queue(problem.device.index, resources.stream);
+    begin(queue, p_);
+    out.copy_in(queue);
+    grad_out_.copy_in(queue);
+    p_.scale = static_cast<float>(problem.scale);
+    p_.grad_q = schedule.queries().outputs[0] = grad_q_.output();
+    p_.grad_k = schedule.keys().outputs[0] = grad_k_.output();
+    p_.grad_v = schedule.keys().outputs[1] = grad_v_.output();
+    schedule.queries().statistic = problem_.delta;
+    schedule.prepare(queue);
+    prepare(queue);
+
+    if (problem.q && problem.k) {
+      by_key_tiles(queue);
+      if (!spec_.fused()) by_query_tiles(queue);
+    }
+    if (problem_.grad_sinks) {
+      const SinkGradientParameters sinks{p_.statistics, problem.sinks, problem_.grad_sinks};
+      queue.launch({.job = Kernel::Job::kSinkGradient, .dropout = variant.dropout}, problem.heads,
+                   &sinks);
+    }
+    for (const Operand* gradient : {&grad_q_, &grad_k_, &grad_v_}) gradient->copy_out(queue);
+  }
+
+ private:
+  RowRecords padded(const Layout& layout, int block) const {
+    const PaddedRows rows{layout, block};
+    return {.rows = rows, .rows_per_head = rows.total(problem.batch)};
+  }
+
+  void plan_query_records() {
+    p_.statistics = padded(problem.queries, spec_.block_queries);
+    const i64 rows = problem.heads * p_.statistics.rows_per_head;
+    const i64 records = rows / kWarpRows;
+    p_.statistics.data = variant.dropout
+                             ? static_cast<void*>(workspace.take<Statistics<true>>(records))
+                             : workspace.take<Statistics<false>>(records);
+    if (!spec_.fused() || problem.keys.tokens <= spec_.tile_keys()) return;
+    const i64 pieces = rows / spec_.block_queries * spec_.kWarpgroups;
+    p_.query_sums = {workspace.take<float>(pieces * kSlabRows * spec_.staged_columns()),
+                     workspace.take<int>(records)};
+  }
+
+  void plan_key_records() {
+    p_.key_places = padded(problem.keys, spec_.tile_keys());
+    if (p_.split.parts() == 1) return;
+    const i64 rows = problem.key_heads * p_.key_places.rows_per_head;
+    const int columns =
+        slice_columns(spec_.variant.head_dim) + slice_columns(spec_.variant.value_dim);
+    p_.key_sums = {workspace.take<float>(rows * columns),
+                   workspace.take<int>(rows / kWarpRows * 2)};
+  }
+
+  void prepare(const Queue& queue) const {
+    const PrepareParameters p{
+        .batch = problem.batch,
+        .heads = problem.heads,
+        .key_heads = problem.key_heads,
+        .faulty = schedule.faulty(),
+        .mask = problem.mask,
+        .scores = p_.scores,
+        .out = out.output(),
+        .grad_out = grad_out_.output(),
+        .grad_q = p_.grad_q,
+        .grad_k = p_.grad_k,
+        .grad_v = p_.grad_v,
+        .lse = problem.lse,
+        .lse_residual = problem.lse_residual,
+        .grad_lse = problem_.grad_lse,
+        .delta = problem_.delta,
+        .statistics = p_.statistics,
+        .key_places = p_.key_places,
+        .query_turns = p_.query_sums.turns,
+        .key_turns = p_.key_sums.turns,
+    };
+    queue.launch(
+        {.job = Kernel::Job::kPrepareBackward, .dtype = problem.dtype, .dropout = variant.dropout},
+        ceil_div<i64>(p.query_jobs() + p.key_jobs(), p.kWarps), &p);
+  }
+
+  void by_key_tiles(const Queue& queue) {
+    const auto job = spec_.fused() ? Kernel::Job::kBackward : Kernel::Job::kBackwardKeys;
+    launch(queue, {.job = job, .by_keys = spec_}, key_tiles_, spec_.block_queries,
+           spec_.tile_keys(), slice_count(greater(variant.head_dim, variant.value_dim)));
+  }
+
+  void by_query_tiles(const Queue& queue) {
+    launch(queue, {.job = Kernel::Job::kBackwardQueries, .by_queries = query_spec_}, query_tiles_,
+           kSlabRows, query_spec_.block_keys, slice_count(variant.head_dim));
+  }
+
+  void launch(const Queue& queue, const Kernel& kernel, const Schedule::Launch& tiles,
+              int query_rows, int key_rows, int slices) {
+    p_.order = tiles.order;
+    q.encode(p_.q, query_rows);
+    grad_out_.encode(p_.grad_out, query_rows);
+    k.encode(p_.k, key_rows);
+    v.encode(p_.v, key_rows);
+    for (p_.slice = 0; p_.slice < slices; ++p_.slice) queue.launch(kernel, tiles.blocks, &p_);
+  }
+
+  BackwardParameters p_;
+  const BackwardProblem& problem_;
+  const KeyTileSpec spec_ = backward_spec(variant);
+  const QueryTileSpec query_spec_ = backward_queries_spec(variant);
+  const Operand grad_out_ = by_queries(problem_.grad_out, problem.value_dim);
+  const Operand grad_q_ = by_queries(problem_.grad_q, problem.head_dim);
+  const Operand grad_k_ = by_keys(problem_.grad_k, problem.head_dim);
+  const Operand grad_v_ = by_keys(problem_.grad_v, problem.value_dim);
+  Schedule::Launch key_tiles_;
+  Schedule::Launch query_tiles_;
+};
+
+}  // namespace
+
+std::size_t backward_workspace_bytes(const BackwardProblem& problem) {
+  const Resources none;
+  return BackwardPlan(problem, none).workspace.bytes();
+}
+
+void backward(const BackwardProblem& problem, const Resources& resources) {
+  BackwardPlan(problem, resources).run();
+}
+
+}  // namespace tilewise::cuda

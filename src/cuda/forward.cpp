@@ -1,0 +1,54 @@
+// Plans and launches the forward.
+#include "cuda/backend.h"
+#include "cuda/pass.h"
+
+namespace tilewise::cuda {
+namespace {
+
+class ForwardPlan : public Pass {
+ public:
+  using Pass::Pass;
+
+  void run() {
+    const Queue queue(problem.device.index, resources.stream);
+    ForwardParameters p;
+    begin(queue, p);
+    RaggedSide& padded = schedule.queries();
+    padded.outputs[0] = out.output();
+    padded.lse = p.lse = problem.lse;
+    padded.statistic = p.lse_residual = problem.lse_residual;
+    schedule.prepare(queue);
+    if (!problem.out) return;
+
+    p.order = tiles_.order;
+    p.counter = counter_;
+    p.sinks = problem.sinks;
+    q.encode(p.q, kSlabRows);
+    k.encode(p.k, spec_.block_keys);
+    for (int slice = 0; slice < slice_count(variant.value_dim); ++slice) {
+      const int first_column = slice_first_panel(variant.value_dim, slice) * kPanelColumns;
+      v.encode(p.v, spec_.block_keys, first_column);
+      p.out = out.output(first_column);
+      queue.launch({.job = Kernel::Job::kForward, .by_queries = spec_}, tiles_.blocks, &p);
+    }
+    out.copy_out(queue);
+  }
+
+ private:
+  const QueryTileSpec spec_ = forward_spec(variant);
+  const Schedule::Launch tiles_ = schedule.plan(query_tiling(problem, spec_), workspace);
+  TicketCounter* const counter_ = tiles_.one_tile_each ? nullptr : workspace.take<TicketCounter>();
+};
+
+}  // namespace
+
+std::size_t forward_workspace_bytes(const Problem& problem) {
+  const Resources none;
+  return ForwardPlan(problem, none).workspace.bytes();
+}
+
+void forward(const Problem& problem, const Resources& resources) {
+  ForwardPlan(problem, resources).run();
+}
+
+}  // namespace tilewise::cuda

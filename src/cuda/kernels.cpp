@@ -1,0 +1,152 @@
+#include "cuda/kernels.h"
+
+#include <map>
+#include <mutex>
+#include <sstream>
+#include <thread>  // DEV
+#include <utility>
+#include <vector>
+
+namespace tilewise::cuda {
+namespace {
+
+std::ostream& operator<<(std::ostream& text, DType dtype) {
+  return text << "tilewise::DType::" << (dtype == DType::kFloat16 ? "kFloat16" : "kBFloat16");
+}
+
+std::ostream& operator<<(std::ostream& text, const Variant& v) {
+  return text << "{.dtype=" << v.dtype << ", .head_dim=" << v.head_dim
+              << ", .value_dim=" << v.value_dim << ", .softcap=" << v.softcap
+              << ", .alibi=" << v.alibi << ", .dropout=" << v.dropout
+              << ", .prescale=" << v.prescale << "}";
+}
+
+std::ostream& operator<<(std::ostream& text, const QueryTileSpec& s) {
+  return text << "tilewise::QueryTileSpec{.variant=" << s.variant
+              << ", .warpgroups=" << s.warpgroups << ", .block_keys=" << s.block_keys
+              << ", .query_stages=" << s.query_stages << ", .key_stages=" << s.key_stages
+              << ", .value_stages=" << s.value_stages << ", .register_panels=" << s.register_panels
+              << ", .tune=" << s.tune << "}";
+}
+
+std::ostream& operator<<(std::ostream& text, const KeyTileSpec& s) {
+  return text << "tilewise::KeyTileSpec{.variant=" << s.variant
+              << ", .block_queries=" << s.block_queries << ", .key_stages=" << s.key_stages
+              << ", .query_stages=" << s.query_stages << ", .register_panels=" << s.register_panels
+              << ", .tune=" << s.tune << "}";
+}
+
+template <class... Arguments>
+KernelName instance(const std::string& folder, const std::string& function,
+                    const Arguments&... arguments) {
+  std::ostringstream text;
+  text.imbue(std::locale::classic());
+  text << std::boolalpha << "tilewise::" << folder << "::" << function;
+  if constexpr (sizeof...(arguments) > 0) {
+    const char* separator = "<";
+    ((text << std::exchange(separator, ", ") << arguments), ...);
+    text << ">";
+  }
+  return {"kernels/" + folder + "/" + function + ".cuh", text.str()};
+}
+
+// Threads that want different kernels compile them at the same time.
+CUfunction load_once(const Kernel& kernel, int device) {
+  struct Loaded {
+    std::mutex mutex;
+    CUfunction function = nullptr;
+  };
+  static std::mutex mutex;
+  static std::map<std::pair<int, std::string>, Loaded> all;
+  const KernelName name = kernel.name();
+  std::unique_lock all_lock(mutex);
+  Loaded& loaded = all[{device, name.expression}];
+  all_lock.unlock();
+  const std::lock_guard lock(loaded.mutex);
+  if (loaded.function == nullptr)
+    loaded.function = load_kernel(name, device, kernel.shared_bytes());
+  return loaded.function;
+}
+
+// A thread uses few kernels, and finds them again with no lock and no text.
+CUfunction find(const Kernel& kernel, int device) {
+  struct Entry {
+    int device;
+    Kernel kernel;
+    CUfunction function;
+  };
+  thread_local std::vector<Entry> entries;
+  for (const Entry& entry : entries) {
+    if (entry.device == device && entry.kernel == kernel) return entry.function;
+  }
+  entries.push_back({device, kernel, load_once(kernel, device)});
+  return entries.back().function;
+}
+
+}  // namespace
+
+KernelName Kernel::name() const {
+  switch (job) {
+    case Job::kForward:
+      return instance("hopper", "forward", by_queries);
+    case Job::kBackward:
+      return instance("hopper", "backward", by_keys);
+    case Job::kBackwardKeys:
+      return instance("hopper", "backward_keys", by_keys);
+    case Job::kBackwardQueries:
+      return instance("hopper", "backward_queries", by_queries);
+    case Job::kPrepareBackward:
+      return instance("support", "prepare_backward", dtype, dropout);
+    case Job::kSinkGradient:
+      return instance("support", "sink_gradient", dropout);
+    case Job::kPrepareRagged:
+      return instance("support", "prepare_ragged");
+    case Job::kCopy:
+      break;
+  }
+  return instance("support", "copy");
+}
+
+int Kernel::threads() const {
+  switch (job) {
+    case Job::kForward:
+    case Job::kBackwardQueries:
+      return by_queries.threads();
+    case Job::kBackward:
+    case Job::kBackwardKeys:
+      return by_keys.threads();
+    case Job::kPrepareBackward:
+      return PrepareParameters::kWarps * kWarpThreads;
+    case Job::kSinkGradient:
+      return SinkGradientParameters::kThreads;
+    case Job::kPrepareRagged:
+      return RaggedParameters::kThreads;
+    case Job::kCopy:
+      break;
+  }
+  return CopyParameters::kThreads;
+}
+
+// The attention kernels have a multiprocessor each, and take all of its shared memory.
+int Kernel::shared_bytes() const { return job <= Job::kBackwardQueries ? kHopperSharedBytes : 0; }
+
+void Queue::launch(const Kernel& kernel, i64 blocks, const void* parameters) const {
+  if (blocks == 0) return;
+  if (std::getenv("TW_DRY")) {
+    std::thread([kernel, d = device_] {
+      try {
+        DeviceScope s(d);
+        load_once(kernel, d);
+      } catch (...) {
+      }
+    }).detach();
+    return;
+  }  // DEV
+  const LaunchShape shape{.blocks = static_cast<unsigned>(blocks),
+                          .threads = static_cast<unsigned>(kernel.threads()),
+                          .shared_bytes = static_cast<unsigned>(kernel.shared_bytes()),
+                          .overlaps_previous = true};
+  cuda::launch(find(kernel, device_), shape, parameters, stream_);
+}
+
+}  // namespace tilewise::cuda

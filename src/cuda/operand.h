@@ -1,0 +1,38 @@
+// A 16-bit tensor as the kernels need it: rows that start on 16 bytes, with adjacent columns.
+// Any other tensor passes through a copy in the workspace.
+#pragma once
+
+#include "cuda/kernels.h"
+#include "cuda/workspace.h"
+
+namespace tilewise::cuda {
+
+class Operand {
+ public:
+  Operand(const View& view, const Layout& layout, int batch, int heads, int columns,
+          Workspace& workspace);
+
+  // Each does nothing unless there is a copy.
+  void copy_in(const Queue& queue) const;
+  void copy_out(const Queue& queue) const;
+
+  // The columns from `first_column` on.
+  Output output(int first_column = 0) const;
+
+  // For boxes of `rows` by one panel, from `first_column` on.
+  void encode(TensorMap& map, int rows, int first_column = 0) const;
+
+ private:
+  bool addressable() const;
+  i64 entries() const { return layout_.packed() ? 1 : batch_; }
+  void copy(const Queue& queue, const View& from, const View& to, int to_columns) const;
+
+  View original_;
+  View view_;
+  const Layout& layout_;
+  int batch_;
+  int heads_;
+  int columns_;
+};
+
+}  // namespace tilewise::cuda

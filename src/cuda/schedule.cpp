@@ -1,0 +1,75 @@
+#include "cuda/schedule.h"
+
+#include <atomic>
+#include <climits>
+
+#include "cuda/backend.h"
+#include "cuda/specs.h"
+
+namespace tilewise::cuda {
+namespace {
+
+std::atomic<FaultReport*> fault_report{nullptr};
+
+FaultReport* make_fault_report() {
+  static auto* const report = static_cast<FaultReport*>(allocate_mapped(sizeof(FaultReport)));
+  fault_report = report;
+  return report;
+}
+
+// No sequence of a packed batch has more than one tile that is not full, or one slab.
+i64 most_tickets(const Tiling& tiling, const Layout& layout, int batch) {
+  const i64 slabs = ceil_div(layout.tokens, kSlabRows) + (layout.packed() ? batch : 0);
+  const i64 tiles = ceil_div<i64>(slabs * tiling.heads_per_unit, tiling.slabs_per_tile);
+  return tiling.units * (layout.packed() ? tiles + batch : tiles * batch);
+}
+
+}  // namespace
+
+void throw_reported_fault() {
+  FaultReport* const report = fault_report;
+  if (report == nullptr) return;
+  std::atomic_ref pending(report->pending);
+  if (pending.load() == 0 || pending.exchange(0) == 0) return;
+  throw_layout_fault(report->fault, report->sequence, report->of_keys != 0);
+}
+
+Schedule::Schedule(const Problem& problem, Workspace& workspace) : problem_(problem) {
+  if (!problem.queries.ragged() && !problem.keys.ragged()) return;
+  ragged_.batch = problem.batch;
+  ragged_.faulty = workspace.take<int>();
+  queries().layout = problem.queries;
+  queries().heads = problem.heads;
+  keys().layout = problem.keys;
+  keys().heads = problem.key_heads;
+}
+
+Schedule::Launch Schedule::plan(const Tiling& tiling, Workspace& workspace) {
+  const i64 tickets =
+      most_tickets(tiling, tiling.by_keys ? problem_.keys : problem_.queries, problem_.batch);
+  if (tickets > INT_MAX / 2) {
+    throw UnsupportedError("attention: a GPU call has at most 2^30 tiles, but this one has " +
+                           std::to_string(tickets) + ". Split the batch.");
+  }
+  WorkOrder order{
+      tiling, problem_.batch, {0, {0, problem_.queries.tokens}, {0, problem_.keys.tokens}}};
+  if (faulty() != nullptr) {
+    RaggedSide& side = tiling.by_keys ? keys() : queries();
+    side.tiling = tiling;
+    order.table = side.table = workspace.take<ScheduledSequence>(problem_.batch + i64{1});
+    if (tiling.by_keys) ragged_.side_count = 2;
+  }
+  const int multiprocessors = usable_multiprocessors(problem_);
+  return {order, static_cast<int>(lesser<i64>(tickets, multiprocessors)),
+          tickets <= multiprocessors};
+}
+
+void Schedule::prepare(const Queue& queue) {
+  if (faulty() == nullptr) return;
+  ragged_.report = make_fault_report();
+  queue.launch({Kernel::Job::kPrepareRagged},
+               round_up(greater(usable_multiprocessors(problem_), 4), ragged_.side_count),
+               &ragged_);
+}
+
+}  // namespace tilewise::cuda

@@ -1,0 +1,55 @@
+// Work for persistent thread blocks, drawn from a counter in the workspace.
+#pragma once
+
+#include "kernels/parameters.h"
+#include "kernels/ptx/barrier.cuh"
+
+namespace tilewise {
+
+// Used by one thread of each block, which must draw until it gets kNone.
+class Tickets {
+ public:
+  static constexpr int kNone = -1;
+
+  TILEWISE_DEVICE explicit Tickets(const AttentionParameters& p)
+      : counter_(p.counter), count_(p.order.tickets()) {}
+
+  // The block's own number is its first ticket, which saves a trip to the counter.
+  TILEWISE_DEVICE int first_by_block() { return valid(blockIdx.x); }
+  TILEWISE_DEVICE int next_after_blocks() { return gridDim.x < count_ ? draw(gridDim.x) : kNone; }
+
+  // Every ticket is drawn, so each lower one belongs to a block that is already running.
+  TILEWISE_DEVICE int next_in_order() { return draw(0); }
+
+ private:
+  // No data is likely to hold this, so a workspace of any contents reads as unstarted.
+  static constexpr u64 kMark = 0x7ff5'c3a9'ffb1'e64d;
+
+  TILEWISE_DEVICE int valid(u32 ticket) const {
+    return ticket < count_ ? static_cast<int>(ticket) : kNone;
+  }
+
+  TILEWISE_DEVICE int draw(u32 first) {
+    if (!started_) start();
+    const u32 ticket = first + atomicAdd(&counter_->drawn, 1);
+    // Each block draws one ticket too many. Whoever draws the last of those tidies up.
+    if (ticket == count_ + gridDim.x - 1) counter_->claimed = counter_->started = 0;
+    return valid(ticket);
+  }
+
+  TILEWISE_DEVICE void start() {
+    started_ = true;
+    if (atomicExch(&counter_->claimed, kMark) != kMark) {
+      counter_->drawn = 0;
+      ptx::store_release(&counter_->started, kMark);
+    } else {
+      ptx::wait_until_equal(&counter_->started, kMark);
+    }
+  }
+
+  TicketCounter* counter_;
+  u32 count_;
+  bool started_ = false;
+};
+
+}  // namespace tilewise

@@ -1,0 +1,120 @@
+// dQ for heads wider than 128. Like the forward, it holds queries and streams keys, so dQ is summed
+// in registers and written once.
+#pragma once
+
+#include "kernels/common/gradients.cuh"
+#include "kernels/hopper/products.cuh"
+#include "kernels/hopper/query_tile_producer.cuh"
+
+namespace tilewise::hopper {
+
+template <Variant kVariant>
+struct HeldQueriesAndGradients {
+  Tile<kSlabRows, kVariant.head_dim> q;
+  Tile<kSlabRows, kVariant.value_dim> grad_out;
+
+  template <class Function>
+  TILEWISE_DEVICE void for_each_tile(const BackwardParameters& p, Function function) {
+    function(q, p.q);
+    function(grad_out, p.grad_out);
+  }
+};
+
+template <QueryTileSpec kSpec>
+using BackwardQueriesShared =
+    QueryTileShared<kSpec, HeldQueriesAndGradients<kSpec.variant>, NoScratch>;
+
+template <QueryTileSpec kSpec>
+class BackwardQueries {
+ public:
+  using Shared = BackwardQueriesShared<kSpec>;
+
+  TILEWISE_DEVICE BackwardQueries(const BackwardParameters& parameters, Shared& shared,
+                                  Consumer<kSpec.warpgroups> self)
+      : p_(parameters), shared_(shared), self_(self) {}
+
+  TILEWISE_DEVICE void run() {
+    follow(shared_.work(), [&](const typename Shared::Work& tile) {
+      const QuerySlab& slab = tile.slabs[self_.group];
+      const int first_row = slab.first_row + self_.first_row();
+      gradients_.hooks.set_rows(tile.visibility, tile.sequence.index, slab.head, first_row);
+      read_statistics(tile.sequence, slab.head, first_row);
+      auto& held = held_.wait();
+      q_.hold(held.q, 0, self_.warp);
+      grad_out_.hold(held.grad_out, 0, self_.warp);
+
+      const Blocks blocks = uniform(slab.blocks, kSpec.block_keys);
+      for (int step = 0; step < blocks.count; ++step) add_block(blocks[step], step == 0);
+
+      store_rows<kType>(dq_, {p_.scale, p_.scale}, held.q.warp_rows(0, self_.first_row()),
+                        Destination::of(p_.grad_q, tile.sequence.index, tile.sequence.queries,
+                                        slab.head, first_row, first_panel() * kPanelColumns));
+      held_.release();
+    });
+  }
+
+ private:
+  static constexpr Variant kVariant = kSpec.variant;
+  static constexpr DType kType = kVariant.dtype;
+
+  TILEWISE_DEVICE void add_block(Block block, bool first) {
+    Fragment<kSpec.block_keys> s, dp;
+    const auto& k = keys_.wait();
+    if constexpr (!(kSpec.tune & 2)) self_.take_turn();
+    start_a_bt<kType>(s, q_, k);                       // S = Q K^T
+    start_a_bt<kType>(dp, grad_out_, values_.wait());  // dP = dO V^T
+    if constexpr (!(kSpec.tune & 2)) self_.pass_turn();
+
+    if constexpr (kVariant.dropout) queries_.key_tickets = key_tickets_.wait().of;
+    wait_for</*kStillRunning=*/1>(s);
+    gradients_.compute(s, dp, block, queries_, queries_.any_peak(), [&] {
+      pin(s);
+      wait_for<0>(dp);
+      values_.release();
+    });
+    auto ds = dp.template narrow<kType>();
+    if constexpr (kVariant.dropout) key_tickets_.release();
+
+    start_a_b<kType>(dq_, ds, k, !first, first_panel());  // dQ += dS K
+    wait_for<0>(dq_, ds);
+    keys_.release();
+  }
+
+  // Rows past the end take the first rows' statistics. They are never stored.
+  TILEWISE_DEVICE void read_statistics(const Sequence& sequence, int head, int first_row) {
+    const int row = first_row < sequence.queries.length ? first_row : 0;
+    const auto* records = static_cast<const Statistics<kVariant.dropout>*>(p_.statistics.data);
+    queries_.read(
+        records[p_.statistics.row(sequence.index, sequence.queries, head, row) / kWarpRows]);
+  }
+
+  TILEWISE_DEVICE int first_panel() const { return slice_first_panel(kVariant.head_dim, p_.slice); }
+
+  const BackwardParameters& p_;
+  Shared& shared_;
+  const Consumer<kSpec.warpgroups> self_;
+  decltype(shared_.held(0)) held_ = shared_.held(self_.group);
+  decltype(shared_.keys()) keys_ = shared_.keys();
+  decltype(shared_.values()) values_ = shared_.values();
+  decltype(shared_.key_tickets()) key_tickets_ = shared_.key_tickets();
+
+  BlockGradients<kVariant, Rows::kQueries> gradients_{p_.scores};
+  RowQueries queries_;
+  HeldSlab<kSlabRows, kVariant.head_dim, kSpec.register_panels> q_;
+  HeldSlab<kSlabRows, kVariant.value_dim, 0> grad_out_;
+  Fragment<slice_columns(kVariant.head_dim)> dq_;
+};
+
+template <QueryTileSpec kSpec>
+__global__ void __launch_bounds__(kSpec.threads(), 1)
+    backward_queries(const __grid_constant__ BackwardParameters p) {
+  using Shared = BackwardQueriesShared<kSpec>;
+  specialise_warps<Shared, kSpec.warpgroups, 24>(
+      p,
+      [&](Shared& shared, int warp) {
+        QueryTileProducer<kSpec, BackwardParameters, Shared>(p, shared).run(warp);
+      },
+      [&](Shared& shared, auto self) { BackwardQueries<kSpec>(p, shared, self).run(); });
+}
+
+}  // namespace tilewise::hopper

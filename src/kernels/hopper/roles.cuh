@@ -1,0 +1,135 @@
+// Warp specialisation. A block's first warpgroup moves data, and gives its registers to the others,
+// which compute.
+#pragma once
+
+#include "kernels/common/pipe.cuh"
+#include "kernels/common/tile.cuh"
+
+namespace tilewise::hopper {
+
+constexpr int kWarpgroupWarps = kWarpgroupThreads / kWarpThreads;
+
+// One warp of one of the computing warpgroups.
+template <int kWarpgroups>
+class Consumer {
+ public:
+  TILEWISE_DEVICE explicit Consumer(int warp_in_block)
+      : group(warp_in_block / kWarpgroupWarps - 1), warp(warp_in_block % kWarpgroupWarps) {
+    if (group == kWarpgroups - 1) pass_turn();
+  }
+
+  // Ping-pong (FlashAttention-3, section 3.1): warpgroups issue their products in turn, so that one
+  // computes exponentials while another has the tensor cores.
+  TILEWISE_DEVICE void take_turn() const {
+    if constexpr (kWarpgroups > 1) ptx::named_wait<2 * kWarpgroupThreads>(kTurns + group);
+  }
+  TILEWISE_DEVICE void pass_turn() const {
+    const int next = group + 1 == kWarpgroups ? 0 : group + 1;
+    if constexpr (kWarpgroups > 1) ptx::named_arrive<2 * kWarpgroupThreads>(kTurns + next);
+  }
+
+  TILEWISE_DEVICE bool any_in_warpgroup(bool vote) const {
+    return warp_any(ptx::named_any<kWarpgroupThreads>(kVotes + group, vote));
+  }
+
+  // Within the warpgroup's slab.
+  TILEWISE_DEVICE int first_row() const { return warp * kWarpRows; }
+
+  const int group;
+  const int warp;
+
+ private:
+  static constexpr int kTurns = 1;
+  static constexpr int kVotes = kTurns + kWarpgroups;
+};
+
+// Runs `produce(shared, warp)` on the first four warps and `consume(shared, consumer)` on the rest.
+template <class Shared, int kWarpgroups, int kProducerRegisters, class Produce, class Consume>
+TILEWISE_DEVICE void specialise_warps(const AttentionParameters& p, Produce produce,
+                                      Consume consume) {
+  static_assert(sizeof(Shared) <= kHopperSharedBytes);
+  extern __shared__ __align__(1024) char shared_bytes[];
+  auto& shared = *reinterpret_cast<Shared*>(shared_bytes);
+  const int warp = ptx::uniform(threadIdx.x / kWarpThreads);
+  if (warp == 0 && ptx::elected()) {
+    ptx::prefetch_map(p.q);
+    ptx::prefetch_map(p.k);
+    ptx::prefetch_map(p.v);
+    shared.init();
+    ptx::publish_shared_to_async();
+  }
+  __syncthreads();
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+
+  // A thread of each warpgroup shares out 512 registers, in eights. A lone consumer has its 255.
+  constexpr int kPool = 512 / (kWarpgroups + 1) / 8 * 8 * (kWarpgroups + 1);
+  constexpr int kConsumerRegisters = (kPool - kProducerRegisters) / kWarpgroups / 8 * 8;
+  if (warp < kWarpgroupWarps) {
+    if constexpr (kWarpgroups > 1) ptx::shrink_registers<kProducerRegisters>();
+    produce(shared, warp);
+  } else {
+    if constexpr (kWarpgroups > 1) ptx::grow_registers<kConsumerRegisters>();
+    consume(shared, Consumer<kWarpgroups>(warp));
+  }
+}
+
+// Rows of one head of one sequence, for the copy engine.
+struct Source {
+  const TensorMap& map;
+  ptx::BoxOrigin origin;
+
+  TILEWISE_DEVICE Source(const TensorMap& map, const MappedRows& rows, int sequence, Extent extent,
+                         int head, int row)
+      : map(map), origin{rows.row(extent, row), head, sequence, rows.end(extent)} {}
+
+  // Brings a tile's worth into the L2 cache.
+  template <int kRows, int kColumns>
+  TILEWISE_DEVICE void prefetch(const Tile<kRows, kColumns>&) const {
+    unrolled<panels(kColumns)>(
+        [&](int panel) { ptx::prefetch_box(map, panel * kPanelColumns, origin); });
+  }
+
+  template <int kRows, int kColumns>
+  TILEWISE_DEVICE void load(Tile<kRows, kColumns>& tile, ptx::Barrier& done, ptx::Keep keep) const {
+    unrolled<panels(kColumns)>([&](int panel) {
+      ptx::load_box(tile.rows[panel], map, panel * kPanelColumns, origin, done, keep);
+    });
+  }
+
+  // Into the pipe's next free slot.
+  template <class Slot, int kStages>
+  TILEWISE_DEVICE void feed(Pipe<Slot, kStages>& pipe, ptx::Keep keep) const {
+    Slot& tile = pipe.wait_until_empty();
+    pipe.full().arrive_expecting(sizeof(tile));
+    load(tile, pipe.full(), keep);
+    pipe.advance();
+  }
+};
+
+// Branches on uniform values keep the pipes' positions out of the accumulators' registers.
+TILEWISE_DEVICE Blocks uniform(const Blocks& blocks, int size) {
+  return {ptx::uniform(blocks.origin),
+          ptx::uniform(blocks.count),
+          size,
+          {ptx::uniform(blocks.unmasked.begin), ptx::uniform(blocks.unmasked.end)}};
+}
+
+template <class Work, int kStages>
+TILEWISE_DEVICE bool has_work(const Pipe<Work, kStages>& work) {
+  return warp_any(!work.wait().is_end());
+}
+
+// Calls `function(tile)` for each tile that the scheduler publishes, in a thread that works alone.
+template <class Work, int kStages, class Function>
+TILEWISE_DEVICE void follow_alone(Pipe<Work, kStages> work, Function function) {
+  for (; !work.wait().is_end(); work.release_alone()) function(work.slot());
+}
+
+// The same, in a whole warp.
+template <class Work, int kStages, class Function>
+TILEWISE_DEVICE void follow(Pipe<Work, kStages> work, Function function) {
+  for (; has_work(work); work.release()) function(work.slot());
+}
+
+}  // namespace tilewise::hopper

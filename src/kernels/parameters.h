@@ -1,0 +1,177 @@
+// What the host passes to each kernel, and the records that kernels leave for each other.
+#pragma once
+
+#include "kernels/spec.h"
+#include "rules/dropout.h"
+#include "rules/key_tile.h"
+#include "rules/rows.h"
+#include "rules/work_order.h"
+
+namespace tilewise {
+
+// A tensor as the copy engine (TMA) sees it: [column, row, head, batch, end].
+//
+// The engine reads zeros past the end of a tensor, but not past the end of a sequence, where
+// anything may lie. So a ragged tensor's map starts `tokens` rows early, and its last dimension
+// slides that window along until it ends where the sequence does.
+struct TensorMap {
+  alignas(64) u64 opaque[16];
+};
+
+struct MappedRows {
+  int tokens = 0;
+  bool ragged = false;
+
+  constexpr int row(Extent extent, int i) const { return ragged ? tokens - extent.length + i : i; }
+  constexpr int end(Extent extent) const { return ragged ? extent.begin + extent.length : 0; }
+};
+
+// Hands out tickets. It starts itself from any contents, and leaves itself unstarted.
+struct TicketCounter {
+  u64 claimed;
+  u64 started;
+  u32 drawn;
+};
+
+// Beyond this, scale * dot - reference in one FMA leaves too large a rounding error.
+constexpr float kLargestOrdinaryScore = 256;
+
+// Kernels keep a score as x, with score = unit * x, so that scaling joins the exponential's FMA.
+struct ScoreParameters {
+  float unit = 1;
+  float dot_factor = 1;  // x = tanh(dot_factor * dot) under softcap, dot_factor * dot if prescaled.
+  View alibi_slopes = {};
+  DropoutRule dropout = {};
+  float keep_scale = 1;
+  Indices dropout_state = {};
+};
+
+// Common to all the attention kernels.
+struct AttentionParameters {
+  TensorMap q, k, v;
+  MappedRows query_rows, key_rows;
+  WorkOrder order;
+  TicketCounter* counter = nullptr;
+  MaskRule mask;
+  ScoreParameters scores;
+};
+
+// Rows that begin on 16 bytes, and have a multiple of 8 adjacent columns.
+struct Output {
+  View view = {};
+  int columns = 0;
+};
+
+struct ForwardParameters : AttentionParameters {
+  Output out;
+  View lse, lse_residual, sinks;
+};
+
+// What the backward needs to know of 16 queries: weight = 2^((score - peak) log2(e) - log_sum).
+template <bool kDropout>
+struct alignas(16) Statistics {
+  float log_sum[kWarpRows];  // Infinite for a row with no weights.
+  float peak[kWarpRows];     // Zero, but for huge scores.
+  float delta[kWarpRows];    // sum(dO * O) - dLSE
+};
+
+template <>
+struct alignas(16) Statistics<true> : Statistics<false> {
+  u32 ticket[kWarpRows];
+};
+
+// Records for blocks of rows, as [head][padded row / rows for each record].
+struct RowRecords {
+  void* data = nullptr;
+  PaddedRows rows = {};
+  i64 rows_per_head = 0;
+
+  constexpr i64 row(int sequence, Extent extent, int head, int i) const {
+    return head * rows_per_head + rows.begin(sequence, extent.begin) + i;
+  }
+};
+
+// Float32 sums that several thread blocks add to in turn, and a count of turns for each 16 rows.
+struct OrderedSums {
+  float* sums = nullptr;
+  int* turns = nullptr;
+};
+
+struct BackwardParameters : AttentionParameters {
+  TensorMap grad_out;
+  Output grad_q, grad_k, grad_v;
+  float scale = 1;
+  int slice = 0;
+  KeySplit split;
+  RowRecords statistics;
+  OrderedSums query_sums;  // Placed as the statistics are.
+  RowRecords key_places;
+  OrderedSums key_sums;
+};
+
+struct PrepareParameters {
+  int batch = 0;
+  int heads = 0;
+  int key_heads = 0;
+  const int* faulty = nullptr;  // Null, or whether the layouts are bad.
+  MaskRule mask;
+  ScoreParameters scores;
+  Output out, grad_out, grad_q, grad_k, grad_v;
+  View lse, lse_residual, grad_lse, delta;
+  RowRecords statistics, key_places;
+  int* query_turns = nullptr;  // Optional.
+  int* key_turns = nullptr;    // Optional.
+
+  static constexpr int kWarps = 8;
+  constexpr i64 query_jobs() const { return heads * (statistics.rows_per_head / kWarpRows); }
+  constexpr i64 key_jobs() const {
+    return key_heads * (key_places.rows_per_head / key_places.rows.block);
+  }
+};
+
+struct SinkGradientParameters {
+  RowRecords statistics;
+  View sinks, grad_sinks;
+
+  static constexpr int kThreads = 1024;
+};
+
+// Host memory, where a kernel leaves word of bad offsets or lengths.
+struct FaultReport {
+  LayoutFault fault;
+  int sequence;
+  int of_keys;
+  int pending;
+};
+
+// The queries' or the keys' side of a ragged batch.
+struct RaggedSide {
+  Layout layout;
+  int heads = 0;
+  Tiling tiling;
+  ScheduledSequence* table = nullptr;  // Optional.
+  // Padding rows are set to zero in these, and to minus infinity in `lse`. All are optional.
+  Output outputs[2];
+  View lse, statistic;
+};
+
+struct RaggedParameters {
+  int batch = 0;
+  RaggedSide sides[2];  // Queries, then keys.
+  int side_count = 1;   // How many of them have work.
+  int* faulty = nullptr;
+  FaultReport* report = nullptr;
+
+  static constexpr int kThreads = 512;
+};
+
+// Copies 16-bit elements between any two layouts. Further columns of `to` are set to zero.
+struct CopyParameters {
+  View from, to;
+  i64 batch = 0, tokens = 0, heads = 0;
+  int from_columns = 0, to_columns = 0;
+
+  static constexpr int kThreads = 256;
+};
+
+}  // namespace tilewise

@@ -1,0 +1,75 @@
+// Signals through shared memory (mbarrier) and through global memory.
+#pragma once
+
+#include "kernels/ptx/thread.cuh"
+
+namespace tilewise::ptx {
+
+// A phase ends when all arrivals, and all the bytes that they announced, have come.
+class Barrier {
+ public:
+  TILEWISE_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+  }
+
+  TILEWISE_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  TILEWISE_DEVICE void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  // Until the phase of this parity has ended.
+  TILEWISE_DEVICE void wait(u32 parity) {
+    asm volatile(
+        "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; "
+        "@!p bra again;}" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  TILEWISE_DEVICE u32 address() const { return shared_address(&state_); }
+
+ private:
+  u64 state_;
+};
+
+// The copy engine and the tensor cores see a thread's earlier writes only after such a fence.
+TILEWISE_DEVICE void publish_shared_to_async() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+TILEWISE_DEVICE void order_global_with_async() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
+TILEWISE_DEVICE void store_release(int* flag, int value) {
+  asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+
+TILEWISE_DEVICE void store_release(u64* flag, u64 value) {
+  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
+}
+
+TILEWISE_DEVICE int load_acquire(const int* flag) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+  return value;
+}
+
+TILEWISE_DEVICE u64 load_acquire(const u64* flag) {
+  u64 value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
+  return value;
+}
+
+template <class T>
+TILEWISE_DEVICE void wait_until_equal(const T* flag, T value) {
+  while (load_acquire(flag) != value) {
+  }
+}
+
+}  // namespace tilewise::ptx

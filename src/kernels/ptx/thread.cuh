@@ -1,0 +1,77 @@
+// Who a thread is, and how it waits for others in its block.
+#pragma once
+
+#include "kernels/spec.h"
+
+// A call would end a run of asynchronous products, so everything is inlined.
+#define TILEWISE_DEVICE __device__ __forceinline__
+
+namespace tilewise::ptx {
+
+constexpr u32 kWholeWarp = ~0u;
+
+TILEWISE_DEVICE int lane() { return threadIdx.x % kWarpThreads; }
+
+// The same, read anew. Addresses built from it are not hoisted out of the tile loop, where they
+// would hold registers that the accumulators need.
+TILEWISE_DEVICE int lane_here() {
+  u32 thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread % kWarpThreads;
+}
+
+// Tells the compiler that the warp agrees on a value, which can then live in a uniform register.
+TILEWISE_DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+
+// True for one lane of the warp.
+TILEWISE_DEVICE bool elected() {
+  u32 chosen;
+  asm volatile("{.reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
+  return chosen != 0;
+}
+
+TILEWISE_DEVICE u32 shared_address(const void* pointer) {
+  return static_cast<u32>(__cvta_generic_to_shared(pointer));
+}
+
+template <int kRegisters>
+TILEWISE_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+TILEWISE_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Named barriers. Number 0 is __syncthreads().
+template <int kThreads>
+TILEWISE_DEVICE void named_wait(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
+template <int kThreads>
+TILEWISE_DEVICE void named_arrive(int barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
+template <int kThreads>
+TILEWISE_DEVICE bool named_any(int barrier, bool vote) {
+  u32 any;
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.u32 %0, 1, 0, p;}"
+      : "=r"(any)
+      : "r"(u32{vote}), "r"(barrier), "n"(kThreads)
+      : "memory");
+  return any != 0;
+}
+
+// A kernel may start before the one ahead of it in the stream ends. It must call this before it
+// touches global memory.
+TILEWISE_DEVICE void wait_for_previous_kernel() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+TILEWISE_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+}  // namespace tilewise::ptx

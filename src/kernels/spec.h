@@ -1,0 +1,83 @@
+// One value describes each compiled kernel. It is the template argument and the cache key.
+#pragma once
+
+#include "rules/basics.h"
+#include "rules/work_order.h"
+#include "tilewise/dtype.h"
+
+namespace tilewise {
+
+constexpr int kWarpThreads = 32;
+constexpr int kWarpgroupThreads = 128;
+constexpr int kWarpRows = 16;         // A warp's share of a slab.
+constexpr int kPanelColumns = 64;     // Tiles are stored as panels with rows of 128 bytes.
+constexpr int kMaxAccumulated = 256;  // The widest result that a warpgroup's registers hold.
+constexpr int kHopperSharedBytes = 227 * 1024;
+
+constexpr int panels(int columns) { return ceil_div(columns, kPanelColumns); }
+
+// A wider result is computed by two launches. Where they overlap, they write the same bits.
+constexpr int slice_count(int columns) { return columns > kMaxAccumulated ? 2 : 1; }
+constexpr int slice_columns(int columns) {
+  return slice_count(columns) == 1 ? columns : ceil_div(panels(columns), 2) * kPanelColumns;
+}
+constexpr int slice_first_panel(int columns, int slice) {
+  return slice * (panels(columns) - panels(slice_columns(columns)));
+}
+
+// What is computed. Lengths, head counts, masks and sinks are run-time arguments.
+struct Variant {
+  DType dtype = DType::kBFloat16;
+  int head_dim = 128;   // A multiple of 16; the loads pad with zeros.
+  int value_dim = 128;  // Likewise.
+  bool softcap = false;
+  bool alibi = false;
+  bool dropout = false;
+  bool prescale = false;  // The scale is not an ordinary positive number, so it is applied first.
+
+  bool operator==(const Variant&) const = default;
+};
+
+// For kernels that hold queries and stream keys: the forward, and dQ for wide heads.
+struct QueryTileSpec {
+  Variant variant = {};
+  int warpgroups = 2;
+  int block_keys = 128;
+  int query_stages = 1;
+  int key_stages = 2;
+  int value_stages = 2;
+  int register_panels = 0;  // Q's leading panels are multiplied from registers.
+  int tune = 0;
+
+  constexpr int threads() const { return (warpgroups + 1) * kWarpgroupThreads; }
+  bool operator==(const QueryTileSpec&) const = default;
+};
+
+// For kernels that hold keys and stream queries: the backward.
+struct KeyTileSpec {
+  Variant variant = {};
+  int block_queries = 64;
+  int key_stages = 1;
+  int query_stages = 2;
+  int register_panels = 0;  // K's and V's leading panels are multiplied from registers.
+  int tune = 0;
+
+  static constexpr int kWarpgroups = 2;
+  // A warpgroup's registers hold both dK and dV up to here. Wider heads need one for each.
+  static constexpr int kMaxFusedDim = 128;
+
+  constexpr bool fused() const {
+    return greater(variant.head_dim, variant.value_dim) <= kMaxFusedDim;
+  }
+  constexpr int grad_out_stages() const { return tune & 64 ? 2 : query_stages; }
+  constexpr int slabs() const { return fused() ? kWarpgroups : 1; }
+  constexpr int tile_keys() const { return slabs() * kSlabRows; }
+  constexpr int threads() const { return (kWarpgroups + 1) * kWarpgroupThreads; }
+  // Each warpgroup of the fused kernel computes 64 rows of dQ, this wide.
+  constexpr int piece_columns() const { return lesser(variant.head_dim, kPanelColumns); }
+  // In float32, and wide enough to serve as a 16-bit panel too.
+  constexpr int staged_columns() const { return greater(piece_columns(), kPanelColumns / 2); }
+  bool operator==(const KeyTileSpec&) const = default;
+};
+
+}  // namespace tilewise

@@ -1,0 +1,138 @@
+// Runs before the backward. It gathers each query's statistics, among them D = rowsum(dO o O),
+// resets the turn counters, and zeroes the gradients of blocks that the backward will never visit.
+#pragma once
+
+#include "kernels/common/hooks.cuh"
+#include "kernels/common/tile.cuh"
+
+namespace tilewise::support {
+
+// A padded row, traced back to its sequence.
+struct Found {
+  Sequence sequence;
+  Visibility visibility;
+  int row = 0;  // Within the sequence.
+  bool used = false;
+
+  static TILEWISE_DEVICE Found at(const PrepareParameters& p, i64 padded_row, bool of_keys) {
+    if (p.batch == 0 || (p.faulty != nullptr && *p.faulty != 0)) return {};
+    const PaddedRows& rows = (of_keys ? p.key_places : p.statistics).rows;
+    const int index = rows.sequence_at(padded_row, p.batch);
+    const Sequence sequence{index, p.statistics.rows.layout.extent(index),
+                            p.key_places.rows.layout.extent(index)};
+    const Extent extent = of_keys ? sequence.keys : sequence.queries;
+    const i64 row = padded_row - rows.begin(index, extent.begin);
+    if (row < 0 || row >= extent.length) return {};
+    const int queries = p.heads > 0 ? sequence.queries.length : 0;
+    return {sequence, Visibility::of(p.mask, queries, sequence.keys.length), static_cast<int>(row),
+            true};
+  }
+};
+
+template <DType kType>
+TILEWISE_DEVICE float dot(uint4 a, uint4 b) {
+  const u32 left[] = {a.x, a.y, a.z, a.w};
+  const u32 right[] = {b.x, b.y, b.z, b.w};
+  float sum = 0;
+  unrolled<8>([&](int i) {
+    const int shift = i % 2 * 16;
+    sum = fmaf(ptx::widen<kType>(left[i / 2] >> shift), ptx::widen<kType>(right[i / 2] >> shift),
+               sum);
+  });
+  return sum;
+}
+
+// Eight lanes read each row. Lane r, of the first 16, returns the sum of row r.
+template <DType kType>
+TILEWISE_DEVICE float row_dots(const Destination& out, const Destination& grad_out) {
+  float sums[4] = {};
+  for (int column = ptx::lane() % 8 * 8; column < out.columns; column += kPanelColumns) {
+    uint4 o[4], grad[4];
+    unrolled<4>([&](int i) {
+      const int row = lesser(ptx::lane() / 8 + 4 * i, out.rows - 1);
+      o[i] = __ldcs(reinterpret_cast<const uint4*>(out.first + row * out.row_stride + column));
+      grad[i] = __ldcg(
+          reinterpret_cast<const uint4*>(grad_out.first + row * grad_out.row_stride + column));
+    });
+    unrolled<4>([&](int i) { sums[i] += dot<kType>(o[i], grad[i]); });
+  }
+  float own = 0;
+  unrolled<4>([&](int i) {
+    const float sum = __shfl_sync(ptx::kWholeWarp, lane_sum<8>(sums[i]), ptx::lane() % 4 * 8);
+    if (ptx::lane() / 4 == i) own = sum;
+  });
+  return own;
+}
+
+template <DType kType, bool kDropout>
+TILEWISE_DEVICE void prepare_queries(const PrepareParameters& p, int head, i64 padded_row) {
+  const Found found = Found::at(p, padded_row, /*of_keys=*/false);
+  const Sequence& sequence = found.sequence;
+  const int lane = ptx::lane();
+  const bool has_row = found.used && lane < kWarpRows && found.row + lane < sequence.queries.length;
+  const auto element = [&](const View& view) {
+    return view.row<float>(sequence.index, sequence.queries.begin + found.row + lane, head);
+  };
+  const auto rows = [&](const Output& tensor) {
+    return Destination::of(tensor, sequence.index, sequence.queries, head, found.row);
+  };
+
+  const float lse = has_row ? *element(p.lse) : -ptx::kInfinity;
+  const float residual = has_row && p.lse_residual ? *element(p.lse_residual) : 0;
+  float delta = has_row && p.grad_lse ? -*element(p.grad_lse) : 0;
+  if (found.used) {
+    delta += row_dots<kType>(rows(p.out), rows(p.grad_out));
+    const int block = p.statistics.rows.block;
+    const int first = found.row - found.row % block;
+    if (found.visibility.keys_of_any({first, first + block}).empty()) {
+      rows(p.grad_q).zero(kWarpRows, lane, kWarpThreads);
+    }
+  }
+  if (has_row && p.delta) *element(p.delta) = delta;
+  if (lane >= kWarpRows) return;
+
+  const i64 index = (head * p.statistics.rows_per_head + padded_row) / kWarpRows;
+  auto& record = static_cast<Statistics<kDropout>*>(p.statistics.data)[index];
+  const bool empty = lse == -ptx::kInfinity;
+  const float peak = !empty && fabsf(lse) > kLargestOrdinaryScore ? lse : 0;
+  record.peak[lane] = peak;
+  record.log_sum[lane] = empty ? ptx::kInfinity : (lse - peak + residual) * ptx::kLog2E;
+  record.delta[lane] = empty ? 0 : delta;
+  if constexpr (kDropout) {
+    record.ticket[lane] = dropout_tickets(p.scores, sequence.index, head)
+                              .query(found.visibility.query_position(found.row + lane));
+  }
+  if (lane == 0 && p.query_turns != nullptr) p.query_turns[index] = 0;
+}
+
+TILEWISE_DEVICE void prepare_keys(const PrepareParameters& p, int head, i64 padded_row) {
+  const int tile_keys = p.key_places.rows.block;
+  if (p.key_turns != nullptr && ptx::lane() < 2 * tile_keys / kWarpRows) {
+    p.key_turns[2 * (head * p.key_places.rows_per_head + padded_row) / kWarpRows + ptx::lane()] = 0;
+  }
+  const Found found = Found::at(p, padded_row, /*of_keys=*/true);
+  if (!found.used || !found.visibility.queries_of_any({found.row, found.row + tile_keys}).empty())
+    return;
+  for (int i = 0; i < 2; ++i) {
+    Destination::of(i == 0 ? p.grad_k : p.grad_v, found.sequence.index, found.sequence.keys, head,
+                    found.row)
+        .zero(tile_keys, ptx::lane(), kWarpThreads);
+  }
+}
+
+// A warp for each 16 queries of a head, and for each tile of keys. Queries go last to first, so
+// that the cache is left holding those that the backward starts with.
+template <DType kType, bool kDropout>
+__global__ void __launch_bounds__(PrepareParameters::kWarps* kWarpThreads, 4)
+    prepare_backward(const __grid_constant__ PrepareParameters p) {
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+  const i64 job = i64{blockIdx.x} * p.kWarps + ptx::uniform(threadIdx.x / kWarpThreads);
+  if (job < p.key_jobs()) {
+    prepare_keys(p, job % p.key_heads, job / p.key_heads * p.key_places.rows.block);
+  } else if (const i64 rest = p.key_jobs() + p.query_jobs() - 1 - job; rest >= 0) {
+    prepare_queries<kType, kDropout>(p, rest % p.heads, rest / p.heads * kWarpRows);
+  }
+}
+
+}  // namespace tilewise::support

@@ -1,0 +1,120 @@
+// Runs before a pass over a batch whose lengths only the device knows. It checks the offsets and
+// lengths, lists the sequences for the scheduler, and fills the rows that belong to none.
+#pragma once
+
+#include "kernels/common/fragment.cuh"
+#include "kernels/parameters.h"
+
+namespace tilewise::support {
+
+constexpr int kRaggedThreads = RaggedParameters::kThreads;
+
+// Whether any sequence's layout is bad. One block also reports the first fault to the host.
+TILEWISE_DEVICE bool check_layouts(const RaggedParameters& p, bool report) {
+  __shared__ int first;
+  if (threadIdx.x == 0) first = p.batch;
+  __syncthreads();
+  for (int sequence = threadIdx.x; sequence < p.batch; sequence += kRaggedThreads) {
+    if (p.sides[0].layout.fault(sequence) || p.sides[1].layout.fault(sequence))
+      atomicMin(&first, sequence);
+  }
+  __syncthreads();
+  const bool faulty = first < p.batch;
+  if (report && threadIdx.x == 0) {
+    *p.faulty = faulty;
+    if (faulty) {
+      const bool of_keys = !p.sides[0].layout.fault(first);
+      p.report->fault = p.sides[of_keys].layout.fault(first);
+      p.report->sequence = first;
+      p.report->of_keys = of_keys;
+      __threadfence_system();
+      p.report->pending = 1;
+    }
+  }
+  return faulty;
+}
+
+// A sequence's line, and its first ticket, follow from counting the sequences that go before it.
+// Large batches are sorted a block's worth at a time.
+TILEWISE_DEVICE void list_sequences(const RaggedParameters& p, const RaggedSide& side,
+                                    bool faulty) {
+  __shared__ int2 entries[kRaggedThreads];  // Streamed rows, tickets.
+  int earlier_tickets = 0;
+  for (int start = 0; start < p.batch; start += kRaggedThreads) {
+    const int count = lesser(p.batch - start, kRaggedThreads);
+    const int own = threadIdx.x;
+    Sequence sequence{start + own};
+    if (own < count && !faulty) {
+      sequence.queries = p.sides[0].layout.extent(sequence.index);
+      sequence.keys = p.sides[1].layout.extent(sequence.index);
+    }
+    const int rows = side.tiling.streamed_rows(sequence);
+    __syncthreads();
+    entries[own] = {rows, side.tiling.tickets(sequence)};
+    __syncthreads();
+
+    int line = start;
+    int first_ticket = earlier_tickets;
+    for (int other = 0; other < count; ++other) {
+      const int2 entry = entries[other];
+      earlier_tickets += entry.y;
+      if (entry.x > rows || (entry.x == rows && other < own)) {
+        ++line;
+        first_ticket += entry.y;
+      }
+    }
+    if (own < count) side.table[line] = {sequence, first_ticket};
+  }
+  if (threadIdx.x == 0) side.table[p.batch].first_ticket = earlier_tickets;
+}
+
+TILEWISE_DEVICE void fill_row(const RaggedSide& side, int batch, int token) {
+  for (const Output& output : side.outputs) {
+    const int chunks = output.columns / 8;
+    for (int i = ptx::lane(); i < side.heads * chunks; i += kWarpThreads) {
+      reinterpret_cast<uint4*>(output.view.row<u16>(batch, token, i / chunks))[i % chunks] = {};
+    }
+  }
+  for (int head = ptx::lane(); head < side.heads; head += kWarpThreads) {
+    if (side.lse) *side.lse.row<float>(batch, token, head) = -ptx::kInfinity;
+    if (side.statistic) *side.statistic.row<float>(batch, token, head) = 0;
+  }
+}
+
+// Each lane looks at one row, and the warp then fills those that are padding. A warp's rows lie far
+// apart, since padding comes in runs.
+TILEWISE_DEVICE void fill_padding(const RaggedSide& side, int batch, bool faulty, int warp,
+                                  int warps) {
+  const Layout& layout = side.layout;
+  const i64 rows = i64{layout.tokens} * (layout.packed() ? 1 : batch);
+  for (i64 start = warp; start < rows; start += i64{warps} * kWarpThreads) {
+    const i64 row = start + i64{ptx::lane()} * warps;
+    const int entry = static_cast<int>(row / layout.tokens);
+    const int token = static_cast<int>(row % layout.tokens);
+    const bool padding = row < rows && (faulty || !layout.uses(entry, token, batch));
+    for (u32 lanes = __ballot_sync(ptx::kWholeWarp, padding); lanes != 0; lanes &= lanes - 1) {
+      const int source = __ffs(lanes) - 1;
+      fill_row(side, __shfl_sync(ptx::kWholeWarp, entry, source),
+               __shfl_sync(ptx::kWholeWarp, token, source));
+    }
+  }
+}
+
+// Blocks take the sides in turn. A side's first block lists, and its others fill.
+__global__ void __launch_bounds__(kRaggedThreads, 1)
+    prepare_ragged(const __grid_constant__ RaggedParameters p) {
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+  const bool faulty = check_layouts(p, /*report=*/blockIdx.x == 0);
+  const RaggedSide& side = p.sides[blockIdx.x % p.side_count];
+  const int block = blockIdx.x / p.side_count;
+  constexpr int kWarps = kRaggedThreads / kWarpThreads;
+  if (block > 0) {
+    fill_padding(side, p.batch, faulty, (block - 1) * kWarps + threadIdx.x / kWarpThreads,
+                 (gridDim.x / p.side_count - 1) * kWarps);
+  } else if (side.table != nullptr) {
+    list_sequences(p, side, faulty);
+  }
+}
+
+}  // namespace tilewise::support
