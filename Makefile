@@ -24,7 +24,7 @@ export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 configure = cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING \
   -DTILEWISE_PYTHON=ON "-DPython_EXECUTABLE=$(interpreter)" -DTILEWISE_FETCH_GOOGLETEST=$(online)
-cpp_files = $(shell find include src python tests examples \
+cpp_files = $(shell find include src python tests examples .ci \
   -name '*.h' -o -name '*.cpp' -o -name '*.c' -o -name '*.cuh')
 
 .NOTPARALLEL:

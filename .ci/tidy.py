@@ -1,4 +1,4 @@
-"""Runs clang-tidy on every file of the project that a build compiles."""
+"""Runs clang-tidy on the kernels, and on every file of the project that a build compiles."""
 
 import argparse
 import json
@@ -26,6 +26,13 @@ def host_commands(build: Path) -> dict[Path, list[str]]:
     }
 
 
+def kernel_commands() -> dict[Path, list[str]]:
+    flags = ["-xcuda", "--cuda-device-only", "--cuda-gpu-arch=sm_90a", "-nocudainc", "-nocudalib"]
+    flags += ["-std=c++20", "-w", f"-I{ROOT}/src", f"-I{ROOT}/include"]
+    flags += ["-include", f"{ROOT}/.ci/nvrtc_builtins.h"]
+    return {path: ["--", *flags] for path in sorted(ROOT.glob("src/kernels/**/*.cuh"))}
+
+
 def passes(path: Path, arguments: list[str]) -> bool:
     run = subprocess.run(
         ["clang-tidy", "--quiet", path, *arguments], capture_output=True, text=True
@@ -44,7 +51,7 @@ def main() -> int:
 
     commands = {
         path: arguments
-        for path, arguments in host_commands(options.build).items()
+        for path, arguments in (host_commands(options.build) | kernel_commands()).items()
         if any(path.is_relative_to(only.resolve()) for only in options.only or [ROOT])
     }
     with ThreadPoolExecutor(options.jobs) as pool:
