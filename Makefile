@@ -28,7 +28,8 @@ cpp_files = $(shell find include src python tests examples .ci \
   -name '*.h' -o -name '*.cpp' -o -name '*.c' -o -name '*.cuh')
 
 .NOTPARALLEL:
-.PHONY: build demo bench test test-cpp test-python lint lint-python lint-cpp format clean
+.PHONY: build demo bench test test-cpp test-python test-install
+.PHONY: lint lint-python lint-cpp format clean
 
 build: $(call needs,build run)
 	$(configure)
@@ -49,6 +50,14 @@ test-cpp: $(call needs,build)
 
 test-python: build $(call needs,test)
 	"$(PYTHON)" -m pytest $(ARGS)
+
+# What a user does: pip install into a new environment, then call from outside the checkout.
+test-install: export PYTHONPATH :=
+test-install: $(call needs,pip)
+	"$(PYTHON)" -m venv --clear build/installed
+	build/installed/bin/pip install --quiet .
+	build/installed/bin/tilewise info
+	build/installed/bin/python -I examples/numpy_arrays.py
 
 lint: lint-python lint-cpp
 
