@@ -1,0 +1,157 @@
+"""torch.compile, export, torch.func and autocast."""
+
+import pytest
+import torch
+from torch.utils import checkpoint
+
+import checks
+import reference
+import tilewise
+from cases import Case
+from checks import assert_same_bits, random_qkv
+from tilewise import flash_attn, flash_attn_interface
+from tilewise._options import Options
+from tilewise.torch import scaled_dot_product_attention
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(9, 12, heads=4, group=2, dim=8, value_dim=6, strides="sliced"),
+        Case(9, 9, dim=8, strides="heads first", options={"heads_first": True, "chunk": 2}),
+        Case(9, 12, dim=8, alibi=True, sinks=True, query_layout="packed", key_layout="lengths"),
+    ],
+    ids=["dense", "heads first", "packed"],
+)
+def test_opcheck(case):
+    tensors, keywords = case.build("cpu", torch.float32)
+    q, k, v, grad_out = (x.nan_to_num_() for x in tensors[:4])
+    options = Options(**keywords)
+    outputs = torch.ops.tilewise.attention(q, k, v, *options)
+    torch.library.opcheck(
+        torch.ops.tilewise.attention_backward, (q, k, v, *outputs, grad_out, None, *options)
+    )
+    leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+    torch.library.opcheck(torch.ops.tilewise.attention, (*leaves, *options))
+
+
+def with_options(q, k, v):
+    sinks, lengths = v[0, 0, :, 0], torch.full((len(q),), k.shape[1] - 2)
+    return checks.native(
+        q, k, v, causal=True, window=(q.shape[1] // 2, None), sinks=sinks, seqused_k=lengths
+    )
+
+
+def packed_with_tensor_max_seqlen(*qkv):
+    offsets = torch.arange(len(qkv[0]) + 1, dtype=torch.int32) * qkv[0].shape[1]
+    longest = offsets.diff().max()
+    packed = (x.flatten(0, 1) for x in qkv)
+    return flash_attn.flash_attn_varlen_func(*packed, offsets, offsets, longest, longest).view_as(
+        qkv[0]
+    )
+
+
+FRONT_ENDS = {
+    "native": with_options,
+    "seeded dropout": lambda *qkv: tilewise.attention(*qkv, dropout_p=0.5, dropout_seed=3),
+    "flash_attn": lambda *qkv: flash_attn.flash_attn_func(*qkv, causal=True),
+    "flash_attn_interface": lambda *qkv: flash_attn_interface.flash_attn_func(*qkv, softcap=3.0),
+    "packed": packed_with_tensor_max_seqlen,
+    "sdpa": lambda *qkv: scaled_dot_product_attention(*(x.transpose(1, 2) for x in qkv)).transpose(
+        1, 2
+    ),
+    "sdpa broadcast": lambda q, k, v: scaled_dot_product_attention(q, k[0], v[0, :1]),
+}
+
+
+@pytest.mark.parametrize("attend", FRONT_ENDS.values(), ids=FRONT_ENDS)
+def test_one_compiled_graph_serves_every_size(attend):
+    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
+    for stance, shape in (("default", (2, 20, 4, 8)), ("fail_on_recompile", (3, 37, 4, 8))):
+        qkv = random_qkv(dtype=torch.float32, shape=shape)
+        with torch.compiler.set_stance(stance):
+            actual = checks.differentiate(compiled, *qkv, qkv[0])
+        torch.testing.assert_close(actual, checks.differentiate(attend, *qkv, qkv[0]))
+
+
+def test_a_first_call_can_be_a_compiled_one():
+    checks.run_python("""
+        import torch, tilewise
+        x = torch.ones(1, 4, 2, 8)
+        out = torch.compile(tilewise.attention, fullgraph=True, backend="eager")(x, x, x)
+        torch.testing.assert_close(out, x)
+    """)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(strict):
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return tilewise.attention(x, x, x, causal=True)
+
+    sizes = ({1: torch.export.Dim("tokens")},)
+    program = torch.export.export(
+        Layer(), (torch.randn(2, 9, 4, 8),), dynamic_shapes=sizes, strict=strict
+    )
+    assert "tilewise.attention" in str(program.graph)
+    x = torch.randn(2, 31, 4, 8)
+    assert_same_bits(program.module()(x), Layer()(x))
+
+
+def test_meta_tensors():
+    q, v = torch.empty(2, 9, 4, 8, device="meta"), torch.empty(2, 9, 4, 5, device="meta")
+    results = checks.differentiate(checks.native, q, q, v, v)
+    assert [x.shape for x in results.values()] == [v.shape, (2, 4, 9), q.shape, q.shape, v.shape]
+
+
+@pytest.mark.parametrize("with_sinks", [False, True])
+def test_vmap_of_grad(with_sinks):
+    q, k = torch.randn(2, 2, 3, 9, 4, 8, dtype=torch.float64)
+    v, sinks = k[:, 0].cos(), torch.randn(3, 4, dtype=torch.float64)
+
+    def gradients(attend):
+        def loss(q, k, v, sinks):
+            out, lse = attend(q, k, v, causal=True, sinks=sinks if with_sinks else None)
+            return out.square().sum() + lse.sum()
+
+        return torch.func.grad(loss, (0, 1, 2, 3))
+
+    actual = torch.vmap(gradients(checks.native), (1, 1, None, 0))(q, k, v, sinks)
+    each = [gradients(reference.attention)(q[:, i], k[:, i], v, sinks[i]) for i in range(3)]
+    torch.testing.assert_close(actual, [torch.stack(x) for x in zip(*each, strict=True)])
+
+
+def test_jacobian():
+    qkv = random_qkv(dtype=torch.float64, shape=(1, 3, 2, 4))
+    expected = torch.func.jacrev(reference.attention, (0, 1, 2))(*qkv)
+    torch.testing.assert_close(torch.func.jacrev(checks.native, (0, 1, 2))(*qkv), expected)
+
+
+def test_autocast(device):
+    q, k, v = random_qkv(device, torch.float32)
+    with torch.autocast(device, torch.bfloat16):
+        actual = tilewise.attention(q, k, v.bfloat16())
+        assert tilewise.attention(*random_qkv(dtype=torch.float64)).dtype == torch.float64
+    assert_same_bits(actual, tilewise.attention(q.bfloat16(), k.bfloat16(), v.bfloat16()))
+
+
+def test_selective_checkpointing_sees_the_operator():
+    seen = []
+
+    def policy(_context, operator, *_, **__):
+        seen.append(operator)
+        return checkpoint.CheckpointPolicy.MUST_SAVE
+
+    def attend(*qkv):
+        contexts = checkpoint.create_selective_checkpoint_contexts(policy)
+        return checkpoint.checkpoint(
+            tilewise.attention, *qkv, use_reentrant=False, context_fn=lambda: contexts
+        )
+
+    checks.check(*random_qkv(), attend=attend)
+    assert torch.ops.tilewise.attention.default in seen
