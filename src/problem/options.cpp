@@ -59,7 +59,7 @@ void read_dropout(const Options& options, Problem& problem) {
       DropoutRule::of(rate, read_shard_offset("head offset", options.shard.head_offset));
   if (rate == 0 && !options.dropout.state) return;
   const Indices state = Argument("the dropout state", options.dropout.state, problem.device)
-                            .require_dtype(DType::kInt64, "a seed and an offset")
+                            .require_integer()
                             .require_vector(2, "a seed and an offset")
                             .as_indices();
   if (!rule) return;
