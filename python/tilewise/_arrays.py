@@ -57,7 +57,7 @@ class _Place:
         _require_array(q, "q")
         device_type, self._device_index = q.__dlpack_device__()
         self._on_gpu = device_type in _DLPACK_GPU_TYPES
-        cupy = sys.modules.get("cupy")
+        cupy: Any = sys.modules.get("cupy")
         self._is_cupy = cupy is not None and isinstance(q, cupy.ndarray)
         self._library: Any = cupy if self._is_cupy else _namespace_of(q)
         # CuPy has a current device, and the array API standard a keyword.
@@ -77,7 +77,7 @@ class _Place:
     def run(self, call: Callable[..., None], arrays: dict[str, Any], options: Options) -> None:
         capsules: list[object] = []  # They keep their memory alive until the work is ordered.
 
-        def export(array: Any, name: str) -> object:
+        def export(array: Any, name: str) -> Any:
             capsules.append(None if array is None else self._export(array, name))
             return capsules[-1]
 

@@ -117,8 +117,6 @@ class _TransformedBackward(torch.autograd.Function):
             "attention: double backward is not supported: its gradients cannot be differentiated."
         )
 
-    jvp = backward
-
 
 for _operator, _function in (
     (_operators.attention, Transformed),

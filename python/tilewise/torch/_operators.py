@@ -78,7 +78,7 @@ def _vmap(
         ]
         results = tuple(torch.stack(parts) for parts in zip(*calls, strict=True))
     else:
-        stacked = [
+        stacked: list[Any] = [
             x if x is None else leading(x, d) for x, d in zip(tensors, in_dims, strict=False)
         ]
         batch = stacked[0].shape[:2]

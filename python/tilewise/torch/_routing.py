@@ -56,7 +56,7 @@ def with_dropout_state(options: Options, q: Tensor) -> Options:
     if seed is None:
         state = torch.randint(2**62, (2,), device=q.device)
     elif isinstance(seed, (int, torch.SymInt, numbers.Integral)):
-        state = torch.full((2,), seed, dtype=torch.int64, device=q.device)
+        state = torch.full((2,), options.dropout_seed, dtype=torch.int64, device=q.device)
     else:
         return options
     return options._replace(dropout_seed=state)
