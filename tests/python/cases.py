@@ -32,6 +32,7 @@ class Case:
     through_lse: bool = False
     options: dict = dataclasses.field(default_factory=dict)
     seed: int = 0
+    strict: bool = True
 
     def __str__(self):
         default = Case(-1, -1)
@@ -63,7 +64,7 @@ class Case:
 
     def check(self, device, dtype):
         tensors, options = self.build(device, dtype)
-        results = checks.check(*tensors, label=f"{self} in {dtype}", **options)
+        results = checks.check(*tensors, label=f"{self} in {dtype}", strict=self.strict, **options)
         for name, given in zip(("dq", "dk", "dv", "out"), tensors, strict=False):
             assert not results[name][given.isnan()].any(), f"{self}: {name}'s padding is not zero"
 
@@ -154,5 +155,6 @@ def random_case(seed, longest, dropout=False, softcap=False, **fixed):
         through_lse=pick.random() < 0.3,
         options=options,
         seed=seed,
+        strict=False,
         **fixed,
     )

@@ -69,8 +69,13 @@ def differentiate(attend, q, k, v, grad_out, grad_lse=None, **options):
     return results | dict(zip(leaves, gradients, strict=True))
 
 
-def check(q, k, v, grad_out=None, grad_lse=None, *, label="", attend=None, **options):
-    """Compare tilewise, or `attend(q, k, v)`, with the reference under `options`."""
+def check(q, k, v, grad_out=None, grad_lse=None, *, label="", attend=None, strict=True, **options):
+    """Compare tilewise, or `attend(q, k, v)`, with the reference under `options`.
+
+    The backward takes sum(grad_out * out) from the rounded out. Where a row has a single key, or
+    a gradient is a single sum, plain attention can have next to no error to set beside that one.
+    Unless `strict`, exactly what out's error does to the gradients is allowed on top.
+    """
     __tracebackhide__ = True
     if grad_out is None:
         grad_out = randn(*q.shape[:-1], v.shape[-1], device=q.device, dtype=q.dtype)
@@ -82,16 +87,25 @@ def check(q, k, v, grad_out=None, grad_lse=None, *, label="", attend=None, **opt
     plain = differentiate(reference.attention, q, k, v, grad_out, grad_lse, **options)
     if options.get("sinks") is not None:
         options["sinks"] = options["sinks"].double()
-    exact = differentiate(
-        reference.attention, q.double(), k.double(), v.double(), grad_out, grad_lse, **options
+    in_float64 = functools.partial(
+        differentiate, reference.attention, q.double(), k.double(), v.double(), **options
     )
-    faults = [fault for name in ours if (fault := _fault(name, ours, plain, exact))]
+    exact = in_float64(grad_out, grad_lse)
+
+    def find_faults(allowed):
+        faults = (_fault(name, allowed.get(name, 0), ours, plain, exact) for name in ours)
+        return "; ".join(filter(None, faults))
+
+    faults = find_faults({})
+    if faults and not strict:
+        effects = in_float64(None, (grad_out * (ours["out"] - exact["out"])).nansum(-1).mT)
+        faults = find_faults({name: x.abs() for name, x in effects.items() if name[0] == "d"})
     if faults:
-        pytest.fail(f"{label}: {'; '.join(faults)}", pytrace=False)
+        pytest.fail(f"{label}: {faults}", pytrace=False)
     return ours
 
 
-def _fault(name, *results):
+def _fault(name, allowed, *results):
     """The error may be twice plain attention's, plus the rounding that no method avoids."""
     ours, plain, exact = (result[name] for result in results)
     if ours.shape != exact.shape:
@@ -105,7 +119,7 @@ def _fault(name, *results):
     stored = torch.finfo(dtype).eps / 2 * largest
     summed = (1e-13 if dtype == torch.float64 else 1e-6) * max(largest, 1)
     bound = 2 * plain_error.nan_to_num(0, 0).max().item() + stored + summed
-    error = error.nan_to_num(math.inf, math.inf)
+    error = (error - allowed).nan_to_num(math.inf, math.inf)
     wrong = error > bound
     if not wrong.any():
         return None
