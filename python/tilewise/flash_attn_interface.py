@@ -100,7 +100,6 @@ def flash_attn_qkvpacked_func(
     return (out, lse) if return_attn_probs else out
 
 
-@torch.no_grad()
 def _flash_attn_forward(
     q: Tensor,
     k: Tensor,
@@ -156,12 +155,14 @@ def _flash_attn_forward(
     window_size = (window_size_left, window_size_right)
     options = _options(softmax_scale, causal, window_size, attention_chunk, softcap, sm_margin)
     options = _with_sequences(options, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
-    out, lse = attend(q, k, v, options, True)
+    with torch.no_grad():
+        out, lse = attend(q, k, v, options, True)
     if out_ is not None:
         if (out_.shape, out_.dtype, out_.device) != (out.shape, out.dtype, out.device):
             wanted, given = (f"{x.dtype} {list(x.shape)} on {x.device}" for x in (out, out_))
             raise ValueError(f"out_ must be {wanted}, but is {given}.")
-        out = out_.copy_(out)
+        out_.detach().copy_(out)
+        out = out_
     return out, lse, lse.new_empty(0), lse.new_empty(0)
 
 

@@ -74,7 +74,7 @@ def check(q, k, v, grad_out=None, grad_lse=None, *, label="", attend=None, stric
 
     The backward takes sum(grad_out * out) from the rounded out. Where a row has a single key, or
     a gradient is a single sum, plain attention can have next to no error to set beside that one.
-    Unless `strict`, exactly what out's error does to the gradients is allowed on top.
+    Unless `strict`, what out's error does to each gradient is allowed on top, itself rounded.
     """
     __tracebackhide__ = True
     if grad_out is None:
@@ -99,7 +99,8 @@ def check(q, k, v, grad_out=None, grad_lse=None, *, label="", attend=None, stric
     faults = find_faults({})
     if faults and not strict:
         effects = in_float64(None, (grad_out * (ours["out"] - exact["out"])).nansum(-1).mT)
-        faults = find_faults({name: x.abs() for name, x in effects.items() if name[0] == "d"})
+        del effects["out"], effects["lse"]
+        faults = find_faults({name: 1.1 * x.abs().max() for name, x in effects.items()})
     if faults:
         pytest.fail(f"{label}: {faults}", pytrace=False)
     return ours
@@ -118,6 +119,8 @@ def _fault(name, allowed, *results):
     # Plain attention can be exact by luck, and in float64 it is the reference itself.
     stored = torch.finfo(dtype).eps / 2 * largest
     summed = (1e-13 if dtype == torch.float64 else 1e-6) * max(largest, 1)
+    if largest < 1e-9:  # Terms far above 1 have cancelled.
+        summed *= 100
     bound = 2 * plain_error.nan_to_num(0, 0).max().item() + stored + summed
     error = (error - allowed).nan_to_num(math.inf, math.inf)
     wrong = error > bound

@@ -11,10 +11,10 @@ GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 def attention(
     q, k, v, *, cu_seqlens_q=None, cu_seqlens_k=None, seqused_q=None, seqused_k=None, **options
 ):
-    """Return (out, lse). Rows outside every sequence are never read, and are zero."""
+    """Return (out, lse). Rows outside every sequence are never read, and see nothing."""
     if all(x is None for x in (cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)):
         return _dense(q, k, v, range(len(q)), **options)
-    out, lse = q.new_zeros(*q.shape[:-1], v.shape[-1]), q.new_zeros(q.shape[:-1])
+    out, lse = q.new_zeros(*q.shape[:-1], v.shape[-1]), q.new_full(q.shape[:-1], -math.inf)
     pairs = zip(
         rows_of(q, cu_seqlens_q, seqused_q), rows_of(k, cu_seqlens_k, seqused_k), strict=True
     )

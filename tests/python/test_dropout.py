@@ -108,13 +108,17 @@ def test_checkpointing_replays_the_mask(device, reentrant):
 
 
 def test_compiled_recomputation_replays_the_mask(device):
-    compiled = torch.compile(dropped, fullgraph=True)
-    with torch._functorch.config.patch(activation_memory_budget=0):
-        first, second = (
-            checks.differentiate(compiled, *identity_problem(device)) for _ in range(2)
-        )
-    assert_one_mask(first)
-    assert not torch.equal(first["out"] != 0, second["out"] != 0)
+    def checkpointed(*qkv):
+        return checkpoint(dropped, *qkv, use_reentrant=False)
+
+    for attend, budget in ((dropped, 1), (dropped, 0), (checkpointed, 1), (checkpointed, 0)):
+        torch.compiler.reset()
+        compiled = torch.compile(attend, fullgraph=True)
+        problem = identity_problem(device)
+        with torch._functorch.config.patch(activation_memory_budget=budget):
+            first, second = (checks.differentiate(compiled, *problem) for _ in range(2))
+        assert_one_mask(first)
+        assert not torch.equal(first["out"] != 0, second["out"] != 0)
 
 
 @pytest.mark.gpu

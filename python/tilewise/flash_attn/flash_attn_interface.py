@@ -138,7 +138,6 @@ def flash_attn_varlen_kvpacked_func(
     return _attend((q, *unpack(kv, "kv", 2)), options, return_attn_probs, longest)
 
 
-@torch.no_grad()
 def _flash_attn_forward(
     q: Tensor,
     k: Tensor,
@@ -155,10 +154,10 @@ def _flash_attn_forward(
     """Return (out, lse, S_dmask, rng_state)."""
     window = (window_size_left, window_size_right)
     options = _options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes)
-    return _forward((q, k, v), options, return_softmax)
+    with torch.no_grad():
+        return _forward((q, k, v), options, return_softmax)
 
 
-@torch.no_grad()
 def _flash_attn_varlen_forward(
     q: Tensor,
     k: Tensor,
@@ -188,7 +187,8 @@ def _flash_attn_varlen_forward(
     options = options._replace(
         cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqused_k=seqused_k
     )
-    return _forward((q, k, v), options, return_softmax, (max_seqlen_q, max_seqlen_k))
+    with torch.no_grad():
+        return _forward((q, k, v), options, return_softmax, (max_seqlen_q, max_seqlen_k))
 
 
 def _flash_attn_backward(

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch._functorch import config as compiler_config
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.utils.checkpoint import checkpoint
 
 from tilewise._core import AUTOGRAD, DIRECT, DISPATCHER
 from tilewise._options import Options
@@ -54,12 +56,22 @@ def with_dropout_state(options: Options, q: Tensor) -> Options:
     """The state is a tensor on the device, so that graphs and checkpoints can replay its draw."""
     seed = options.dropout_seed
     if seed is None:
-        state = torch.randint(2**62, (2,), device=q.device)
+        state = _draw_state(q)
     elif isinstance(seed, (int, torch.SymInt, numbers.Integral)):
         state = torch.full((2,), options.dropout_seed, dtype=torch.int64, device=q.device)
     else:
         return options
     return options._replace(dropout_seed=state)
+
+
+def _draw_state(q: Tensor) -> Tensor:
+    def draw(like: Tensor) -> Tensor:
+        return torch.randint(2**62, (2,), device=like.device)
+
+    if is_dynamo_compiling() and compiler_config.activation_memory_budget < 1:
+        # The compiler may then draw again in the backward, and only a checkpoint's draws replay.
+        return checkpoint(draw, q, use_reentrant=False)
+    return draw(q)
 
 
 def _autocast(x: Tensor) -> Tensor:

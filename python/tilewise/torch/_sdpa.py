@@ -90,7 +90,7 @@ def _broadcast(
     elif key_heads != value_heads:
         if 0 in {key_heads, value_heads} or heads % key_heads or heads % value_heads:
             raise _mismatch("key heads and value heads must divide query heads", inputs)
-        common = math.lcm(int(key_heads), int(value_heads))
+        common = _least_common_multiple(key_heads, value_heads)
         k, v = _repeat_heads(k, common), _repeat_heads(v, common)
 
     def flatten(x: Tensor, count: int) -> Tensor:
@@ -99,6 +99,14 @@ def _broadcast(
 
     shape = (*batch, heads, q.shape[-2], v.shape[-1])[-rank:]
     return shape, [flatten(q, heads), flatten(k, k.shape[-3]), flatten(v, v.shape[-3])]
+
+
+def _least_common_multiple(a: int, b: int) -> int:
+    """torch.compile cannot trace math.lcm of symbolic sizes."""
+    multiple = max(a, b)
+    while multiple % min(a, b) != 0:
+        multiple += max(a, b)
+    return multiple
 
 
 def _repeat_heads(x: Tensor, heads: int) -> Tensor:
