@@ -74,7 +74,7 @@ def check(q, k, v, grad_out=None, grad_lse=None, *, label="", attend=None, stric
 
     The backward takes sum(grad_out * out) from the rounded out. Where a row has a single key, or
     a gradient is a single sum, plain attention can have next to no error to set beside that one.
-    Unless `strict`, what out's error does to each gradient is allowed on top, itself rounded.
+    Unless `strict`, what that sum's error does to each gradient is allowed on top.
     """
     __tracebackhide__ = True
     if grad_out is None:
@@ -100,7 +100,8 @@ def check(q, k, v, grad_out=None, grad_lse=None, *, label="", attend=None, stric
     if faults and not strict:
         effects = in_float64(None, (grad_out * (ours["out"] - exact["out"])).nansum(-1).mT)
         del effects["out"], effects["lse"]
-        faults = find_faults({name: 1.1 * x.abs().max() for name, x in effects.items()})
+        sum_error = 2 * math.sqrt(v.shape[-1]) * torch.finfo(ours["lse"].dtype).eps
+        faults = find_faults({name: 1.1 * x.abs().max() + sum_error for name, x in effects.items()})
     if faults:
         pytest.fail(f"{label}: {faults}", pytrace=False)
     return ours

@@ -8,6 +8,9 @@ from torch import Tensor
 from tilewise import _core
 from tilewise._options import Options, output_shape, statistics_shape
 
+if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 11):
+    raise ImportError(f"tilewise needs PyTorch 2.11 or later, but found {torch.__version__}.")
+
 LIBRARY = _core.Torch(torch)
 
 

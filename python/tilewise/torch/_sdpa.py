@@ -88,7 +88,7 @@ def _broadcast(
     if heads == 0:
         k, v = k.sum(-3, keepdim=True), v.sum(-3, keepdim=True)  # One head that nothing reads.
     elif key_heads != value_heads:
-        if 0 in {key_heads, value_heads} or heads % key_heads or heads % value_heads:
+        if any(count == 0 or heads % count != 0 for count in (key_heads, value_heads)):
             raise _mismatch("key heads and value heads must divide query heads", inputs)
         common = _least_common_multiple(key_heads, value_heads)
         k, v = _repeat_heads(k, common), _repeat_heads(v, common)
