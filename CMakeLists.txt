@@ -33,6 +33,9 @@ add_library(tilewise ${sources})
 add_library(tilewise::tilewise ALIAS tilewise)
 set_target_properties(tilewise PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+if(NOT BUILD_SHARED_LIBS)  # Two copies in one process stay apart, and calls within are direct.
+  set_target_properties(tilewise PROPERTIES CXX_VISIBILITY_PRESET hidden)
+endif()
 target_compile_features(tilewise PUBLIC cxx_std_20)
 target_compile_definitions(tilewise PRIVATE TILEWISE_VERSION="${PROJECT_VERSION}")
 target_include_directories(tilewise PUBLIC

@@ -14,9 +14,9 @@ if(NOT TARGET GTest::gmock)
   endif()
   include(FetchContent)
   set(INSTALL_GTEST OFF)
-  FetchContent_Declare(googletest
+  FetchContent_Declare(GTest OVERRIDE_FIND_PACKAGE
     GIT_REPOSITORY https://github.com/google/googletest.git GIT_TAG v1.15.2 GIT_SHALLOW ON)
-  FetchContent_MakeAvailable(googletest)
+  FetchContent_MakeAvailable(GTest)
 endif()
 find_package(OpenMP REQUIRED)
 
