@@ -9,6 +9,7 @@
 
 #include "cpu/dispatch.h"
 #include "cpu/panel.h"
+#include "cpu/prefetch.h"
 #include "cpu/schedule.h"
 #include "cpu/threads.h"
 
@@ -59,12 +60,14 @@ template <class Real>
 class BackwardWorker {
  public:
   BackwardWorker(const BackwardProblem& problem, const Engine<Real>& engine,
-                 std::span<double> sink_sums, int max_panels)
+                 std::span<double> sink_sums, const BackwardSchedule& schedule, TaskQueue& queue)
       : problem_(problem),
         engine_(engine),
         sink_sums_(sink_sums),
-        all_panels_(scratch_.take<BackwardPanel<Real>>(max_panels)) {
-    for (auto& panel : std::span(all_panels_, max_panels)) {
+        tasks_(queue, schedule),
+        all_panels_(scratch_.take<BackwardPanel<Real>>(schedule.max_panels()),
+                    schedule.max_panels()) {
+    for (auto& panel : all_panels_) {
       panel.q_columns = panel_matrix<Real>(scratch_, engine.words(problem.head_dim));
       panel.grad_out_columns = panel_matrix<Real>(scratch_, engine.words(problem.value_dim));
       panel.q_rows = scratch_.matrix<Real>(engine.words(kPanelRows), problem.head_dim);
@@ -75,6 +78,17 @@ class BackwardWorker {
     if (engine.per_word > 1) grad_scores_right_ = panel_matrix<Real>(scratch_, engine.key_block);
   }
 
+  void run(std::span<SharedGroup<Real>> shared) {
+    while (const auto task = tasks_.take()) {
+      if (task->shared < 0) {
+        run_alone(*task);
+      } else {
+        run_shared(*task, shared[task->shared]);
+      }
+    }
+  }
+
+ private:
   void run_alone(const BackwardTask& task) {
     Scratch scratch;
     const KeySums<Real> sums(problem_, engine_, scratch, task.group);
@@ -87,42 +101,59 @@ class BackwardWorker {
     run_tile(task, task.first_tile, shared.sums, {task.first_tile > 0 ? own - 1 : nullptr, own});
   }
 
- private:
-  void run_tile(const BackwardTask& task, i64 tile, const KeySums<Real>& sums, Turn turn) {
-    const Group& group = task.group;
-    const RowRange rows = group.run(tile, task.panels * kPanelRows);
-    const Interval wanted = group.visibility.keys_of_any(group.tokens_of(rows));
-    if (tile == 0) {
+  void run_tile(const BackwardTask& task, i64 index, const KeySums<Real>& sums, Turn turn) {
+    const Tile tile = task.tile(index);
+    const Group& group = tile.group;
+    if (index == 0) {
       clear(sums.k, sums.rows);
       clear(sums.v, sums.rows);
     }
-    panels_ = {all_panels_, static_cast<std::size_t>(ceil_div(rows.count, kPanelRows))};
-    for (i64 index = tile * task.panels; auto& panel : panels_) {
-      start(panel, group, group.run(index++, kPanelRows));
-    }
+    const auto panels = all_panels_.first(tile.panels());
+    for (int i = 0; auto& panel : panels) start(panel, group, tile.panel(i++));
 
     const int size = engine_.key_block;
-    turn.wait_for(round_up(wanted.end, size));
-    turn.pass(round_up(wanted.end, size));
-    for (const Block block : Blocks::covering(wanted, {}, size, size)) {
-      const Interval keys = trim({block.begin, block.begin + size}, wanted, engine_.granule);
+    const Blocks blocks = tile.blocks(size);
+    turn.wait_for(round_up(tile.keys.end, size));
+    turn.pass(round_up(tile.keys.end, size));
+    for (int block = 0; block < blocks.count; ++block) {
+      const Interval keys = widen(tile.keys_at(block, size), engine_.granule);
       k_.load(group, keys);
       v_.load(group, keys);
       tickets_.draw(group, keys);
-      turn.wait_for(block.begin);
-      for (auto& panel : panels_) step(panel, trim(keys, panel.keys_of_any, engine_.granule), sums);
-      turn.pass(block.begin);
+      look_ahead(task, index, block);
+      turn.wait_for(blocks[block].begin);
+      for (auto& panel : panels) {
+        step(panel, widen(keys.within(panel.keys_of_any), engine_.granule), sums);
+      }
+      turn.pass(blocks[block].begin);
     }
 
-    for (const auto& panel : panels_) store_grad_q(panel);
+    for (const auto& panel : panels) store_grad_q(panel);
     turn.wait_for(Turn::kFinished);
-    for (const auto& panel : panels_) add_grad_sinks(panel);
+    for (const auto& panel : panels) add_grad_sinks(panel);
     turn.pass(Turn::kFinished);
-    if (tile + 1 == task.tiles) {
+    if (index + 1 == task.tiles) {
       store_key_sums(group, sums.k, problem_.scale, problem_.grad_k, problem_.head_dim);
       store_key_sums(group, sums.v, problem_.dropout.keep_scale, problem_.grad_v,
                      problem_.value_dim);
     }
+  }
+
+  void look_ahead(const BackwardTask& task, i64 index, int block) {
+    const Tile tile = task.tile(index);
+    if (!prefetcher_.begin_block(tile, block)) return;
+    const auto add_inputs = [&](const Tile& next) {
+      prefetcher_.add_queries(problem_.q, problem_.head_dim, next);
+      prefetcher_.add_queries(problem_.grad_out, problem_.value_dim, next);
+      prefetcher_.add_queries(problem_.out, problem_.value_dim, next);
+      prefetcher_.add_keys(next, 0);
+    };
+    if (index + 1 < task.end_tile) {
+      add_inputs(task.tile(index + 1));
+    } else if (const auto& next = tasks_.peek()) {
+      add_inputs(next->tile(next->first_tile));
+    }
+    prefetcher_.add_queries(problem_.grad_q, problem_.head_dim, tile);
   }
 
   void step(BackwardPanel<Real>& panel, Interval keys, const KeySums<Real>& sums) {
@@ -149,7 +180,8 @@ class BackwardWorker {
     // dV += P^T dO,  dK += dS^T Q  and  dQ^T += K^T dS^T
     const auto add = [&](LeftOperand<Real> a, Matrix<Real> b, Matrix<Real> c, int rows, int columns,
                          int depth) {
-      engine_.multiply({a, b, c, rows, columns, engine_.words(depth), /*accumulate=*/true});
+      engine_.multiply({a, b, c, rows, columns, engine_.words(depth), /*accumulate=*/true,
+                        /*rescale=*/nullptr, prefetcher_.upcoming()});
     };
     add(weights, panel.grad_out_rows, sums.v.from(keys.begin), count, value_dim, queries);
     add(grad_scores, panel.q_rows, sums.k.from(keys.begin), count, dim, queries);
@@ -247,10 +279,11 @@ class BackwardWorker {
   const BackwardProblem& problem_;
   const Engine<Real>& engine_;
   std::span<double> sink_sums_;  // [sequence][head], where the gradient is wanted.
+  TaskStream<BackwardSchedule> tasks_;
   EngineLease lease_{engine_};
   Scratch scratch_;
-  BackwardPanel<Real>* all_panels_;
-  std::span<BackwardPanel<Real>> panels_;
+  std::span<BackwardPanel<Real>> all_panels_;
+  Prefetcher prefetcher_{problem_, engine_.key_block};
   Matrix<Real> scores_ = panel_matrix<Real>(scratch_, engine_.key_block);
   Matrix<Real> grad_weights_ = panel_matrix<Real>(scratch_, engine_.key_block);
   Matrix<Real> grad_scores_right_ = grad_weights_;  // Unless words hold pairs.
@@ -288,15 +321,7 @@ void run_backward(const BackwardProblem& problem, const Engine<Real>& engine) {
   }
 
   run_workers(schedule.threads(), schedule.tasks(), [&](TaskQueue& queue) {
-    BackwardWorker<Real> worker(problem, engine, sink_sums, schedule.max_panels());
-    while (const auto index = queue.take()) {
-      const BackwardTask task = schedule.task(*index);
-      if (task.shared < 0) {
-        worker.run_alone(task);
-      } else {
-        worker.run_shared(task, shared[task.shared]);
-      }
-    }
+    BackwardWorker<Real>(problem, engine, sink_sums, schedule, queue).run(shared);
   });
   if (problem.grad_sinks) write_grad_sinks<Real>(problem, sink_sums);
 }

@@ -4,6 +4,7 @@
 
 #include "cpu/dispatch.h"
 #include "cpu/panel.h"
+#include "cpu/prefetch.h"
 #include "cpu/results.h"
 #include "cpu/schedule.h"
 #include "cpu/threads.h"
@@ -23,51 +24,63 @@ template <class Real>
 class ForwardWorker {
  public:
   ForwardWorker(const Problem& problem, const Engine<Real>& engine, const Parts<Real>& parts,
-                int max_panels)
+                const ForwardSchedule& schedule, TaskQueue& queue)
       : problem_(problem),
         engine_(engine),
         parts_(parts),
-        all_panels_(scratch_.take<ForwardPanel<Real>>(max_panels)) {
-    for (auto& panel : std::span(all_panels_, max_panels)) {
+        tasks_(queue, schedule),
+        all_panels_(scratch_.take<ForwardPanel<Real>>(schedule.max_panels()),
+                    schedule.max_panels()) {
+    for (auto& panel : all_panels_) {
       panel.q = panel_matrix<Real>(scratch_, engine.words(problem.head_dim));
       panel.o = panel_matrix<Real>(scratch_, problem.value_dim);
     }
   }
 
-  void run(const ForwardTask& task) {
-    panels_ = {all_panels_, static_cast<std::size_t>(task.panels)};
-    if (task.group.has_few_rows()) {
-      decode(task);
-    } else {
-      attend(task);
+  void run() {
+    while (const auto task = tasks_.take()) {
+      if (task->tile.group.has_few_rows()) {
+        decode(*task);
+      } else {
+        attend(*task);
+      }
     }
   }
 
  private:
   void attend(const ForwardTask& task) {
-    const Group& group = task.group;
-    for (i64 index = task.first_panel; auto& panel : panels_) {
-      start(panel, group, group.run(index++, kPanelRows));
+    const Tile& tile = task.tile;
+    const auto panels = all_panels_.first(tile.panels());
+    for (int index = 0; auto& panel : panels) {
+      start(panel, tile.group, tile.panel(index++));
       panel.q.stride = panel.o.stride = kPanelRows;
       pack_columns(engine_, queries_of(panel), staging_, panel.q);
       clear(panel.o, round_up(problem_.value_dim, kMaxLanes));
     }
 
-    const Interval wanted =
-        task.keys.within({panels_.front().keys_of_any.begin, panels_.back().keys_of_any.end});
-    const int size = engine_.key_block;
-    for (const Block block : Blocks::covering(wanted, {}, size, size)) {
-      const Interval keys = trim({block.begin, block.begin + size}, wanted, engine_.granule);
-      k_.load(group, keys);
-      v_.load(group, keys);
-      tickets_.draw(group, keys);
-      for (auto& panel : panels_) step(panel, trim(keys, panel.keys_of_any, engine_.granule));
+    for (int block = 0; block < tile.blocks(engine_.key_block).count; ++block) {
+      const Interval keys = widen(tile.keys_at(block, engine_.key_block), engine_.granule);
+      k_.load(tile.group, keys);
+      v_.load(tile.group, keys);
+      tickets_.draw(tile.group, keys);
+      look_ahead(tile, block);
+      for (auto& panel : panels)
+        step(panel, widen(keys.within(panel.keys_of_any), engine_.granule));
     }
 
-    for (auto& panel : panels_) {
+    for (auto& panel : panels) {
       engine_.transpose(panel.o, problem_.value_dim, panel.rows.count, staging_);
       finish(panel, staging_, task.first_part);
     }
+  }
+
+  void look_ahead(const Tile& tile, int block) {
+    if (!prefetcher_.begin_block(tile, block)) return;
+    if (const auto& next = tasks_.peek()) {
+      prefetcher_.add_queries(problem_.q, problem_.head_dim, next->tile);
+      prefetcher_.add_keys(next->tile, 0);
+    }
+    prefetcher_.add_queries(problem_.out, problem_.value_dim, tile);
   }
 
   void step(ForwardPanel<Real>& panel, Interval keys) {
@@ -78,7 +91,8 @@ class ForwardWorker {
                       .c = scores_,
                       .rows = tile.keys,
                       .columns = tile.queries,
-                      .depth = engine_.words(problem_.head_dim)});
+                      .depth = engine_.words(problem_.head_dim),
+                      .upcoming = prefetcher_.upcoming()});
     panel.score(problem_, engine_, keys, tile);
     engine_.softmax(tile, tickets_.tile(panel, keys), panel.softmax);
     engine_.multiply({.a = v_.transposed_from(keys.begin),  // O^T = O^T diag(rescale) + V^T P^T
@@ -88,15 +102,17 @@ class ForwardWorker {
                       .columns = tile.queries,
                       .depth = engine_.words(tile.keys),
                       .accumulate = true,
-                      .rescale = panel.softmax.rescale});
+                      .rescale = panel.softmax.rescale,
+                      .upcoming = prefetcher_.upcoming()});
   }
 
   // The same steps for few rows. Neighbouring heads usually share pages of K and V, so each panel
   // is another head, and all take a block of keys before any takes the next.
   void decode(const ForwardTask& task) {
     const Kernels<Real>& plain = engine_.plain;
-    for (Group group = task.group; auto& panel : panels_) {
-      start(panel, group, group.run(0, kPanelRows));
+    const auto panels = all_panels_.first(task.key_heads);
+    for (Group group = task.tile.group; auto& panel : panels) {
+      start(panel, group, task.tile.rows);
       panel.q.stride = round_up(problem_.head_dim, kMaxLanes);
       panel.o.stride = round_up(problem_.value_dim, kMaxLanes);
       plain.pack_rows(queries_of(panel), kFewRows, panel.q);
@@ -104,20 +120,20 @@ class ForwardWorker {
       ++group.key_head;
     }
 
-    const Interval wanted = task.keys.within(panels_.front().keys_of_any);
+    const Interval wanted = task.tile.keys;
     const int size = plain.key_block;
     const auto block_from = [&](int key) { return wanted.within({key, key + size}); };
     for (Interval keys = block_from(wanted.begin); !keys.empty(); keys = block_from(keys.end)) {
-      tickets_.draw(task.group, keys);
-      for (auto& panel : panels_) {
-        const bool is_last = &panel == &panels_.back();
-        const Group& next = is_last ? panels_.front().group : (&panel + 1)->group;
+      tickets_.draw(task.tile.group, keys);
+      for (auto& panel : panels) {
+        const bool is_last = &panel == &panels.back();
+        const Group& next = is_last ? panels.front().group : (&panel + 1)->group;
         const Interval next_keys = is_last ? block_from(keys.end) : keys;
         decode_step(panel, keys, finder_.keys(problem_.k, problem_.head_dim, next, next_keys));
       }
     }
 
-    for (i64 part = task.first_part; auto& panel : panels_) {
+    for (i64 part = task.first_part; auto& panel : panels) {
       finish(panel, panel.o, part);
       if (part >= 0) part += panel.rows.count;
     }
@@ -161,10 +177,11 @@ class ForwardWorker {
   const Problem& problem_;
   const Engine<Real>& engine_;
   const Parts<Real>& parts_;
+  TaskStream<ForwardSchedule> tasks_;
   EngineLease lease_{engine_};
   Scratch scratch_;
-  ForwardPanel<Real>* all_panels_;
-  std::span<ForwardPanel<Real>> panels_;
+  std::span<ForwardPanel<Real>> all_panels_;
+  Prefetcher prefetcher_{problem_, engine_.key_block};
   Matrix<Real> scores_ = panel_matrix<Real>(scratch_, engine_.key_block);
   Matrix<Real> few_scores_ = take_few_scores();
   Matrix<Real> staging_ =
@@ -201,8 +218,7 @@ void run_forward(const Problem& problem, const Engine<Real>& engine) {
   Scratch scratch;
   const Parts<Real> parts(scratch, schedule.parts(), problem.value_dim);
   run_workers(schedule.threads(), schedule.tasks(), [&](TaskQueue& queue) {
-    ForwardWorker<Real> worker(problem, engine, parts, schedule.max_panels());
-    while (const auto index = queue.take()) worker.run(schedule.task(*index));
+    ForwardWorker<Real>(problem, engine, parts, schedule, queue).run();
   });
   merge_splits(problem, engine, schedule, parts);
 }

@@ -5,6 +5,7 @@
 
 #include "cpu/kernels.h"
 #include "problem/problem.h"
+#include "rules/blocks.h"
 
 namespace tilewise::cpu {
 
@@ -62,6 +63,27 @@ struct Group {
         ++token;
       }
     }
+  }
+};
+
+// A run of a group's rows, and the blocks of keys that they visit, from the last to the first.
+struct Tile {
+  Group group;
+  RowRange rows;
+  Interval keys;
+
+  static Tile of(const Group& group, RowRange rows, Interval among = {0, kMaxTokens}) {
+    return {group, rows, group.visibility.keys_of_any(group.tokens_of(rows)).within(among)};
+  }
+
+  int panels() const { return ceil_div(rows.count, kPanelRows); }
+  RowRange panel(int index) const { return group.run(rows.first / kPanelRows + index, kPanelRows); }
+  Blocks blocks(int size) const { return Blocks::covering(keys, {}, size, size); }
+
+  // Empty past the last step.
+  Interval keys_at(int step, int size) const {
+    const Blocks all = blocks(size);
+    return step < all.count ? keys.within({all[step].begin, all[step].begin + size}) : Interval{};
   }
 };
 

@@ -35,6 +35,18 @@ struct Matrix {
   constexpr Matrix from(i64 row, i64 column = 0) const { return {(*this)[row] + column, stride}; }
 };
 
+// Rows that will be needed soon. Kernels fetch a few at each pause in their arithmetic.
+struct Upcoming {
+  struct Run {
+    const char* start;
+    i64 step;
+    int rows;
+    int row_bytes;
+  };
+  Run* next = nullptr;
+  Run* end = nullptr;
+};
+
 // The left side of a product. Its words are broadcast one at a time, so any strides will do.
 template <class Real>
 struct LeftOperand {
@@ -54,6 +66,7 @@ struct Product {
   int depth = 0;  // In words.
   bool accumulate = false;
   const Real* rescale = nullptr;  // Null: ones.
+  Upcoming* upcoming = nullptr;
 };
 
 // Element [key][query] times `scale` is that pair's score.

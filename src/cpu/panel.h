@@ -7,13 +7,11 @@
 #include "cpu/elements.h"
 #include "cpu/group.h"
 #include "cpu/operands.h"
-#include "rules/blocks.h"
 
 namespace tilewise::cpu {
 
-// The keys of `block` that are also in `wanted`, widened to whole granules.
-inline Interval trim(Interval block, Interval wanted, int granule) {
-  const Interval keys = block.within(wanted);
+// Widens `keys` to whole granules.
+inline Interval widen(Interval keys, int granule) {
   if (keys.empty()) return {};
   return {round_down(keys.begin, granule), round_up(keys.end, granule)};
 }

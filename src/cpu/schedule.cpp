@@ -105,19 +105,14 @@ ForwardTask ForwardSchedule::task(i64 index) const {
   const i64 tile = sequence.tiles - 1 - index / sequence.splits.count;
 
   ForwardTask task;
-  Group& group = task.group;
-  group = Group::of(problem_, static_cast<int>(found - sequences_.begin()), head_run);
-  i64 panels_left = 0;
+  Group group = Group::of(problem_, static_cast<int>(found - sequences_.begin()), head_run);
   if (group.has_few_rows()) {
     group.key_head *= sequence.panels;
-    panels_left = problem_.key_heads - group.key_head;
-  } else {
-    task.first_panel = tile * sequence.panels;
-    panels_left = panels_of(group) - task.first_panel;
+    task.key_heads = lesser(sequence.panels, problem_.key_heads - group.key_head);
   }
-  task.panels = static_cast<int>(lesser<i64>(sequence.panels, panels_left));
-  task.keys.begin = sequence.splits[split].begin;
-  task.keys.end = task.keys.begin + sequence.splits.size;
+  const int first_key = sequence.splits[split].begin;
+  task.tile = Tile::of(group, group.run(tile, sequence.panels * kPanelRows),
+                       {first_key, first_key + sequence.splits.size});
   if (sequence.splits.count > 1) {
     const i64 place = i64{split} * problem_.key_heads + group.key_head;
     task.first_part = sequence.first_part + place * group.rows();

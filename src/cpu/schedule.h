@@ -14,13 +14,10 @@ namespace tilewise::cpu {
 // How many panels of this size stay in a core's second-level cache. A power of two.
 int panels_in_cache(i64 panel_bytes);
 
-// Some panels against some keys. The panels are consecutive rows of one group or, where groups have
-// few rows, the whole groups of consecutive key heads.
+// A tile or, where groups have few rows, the same tile for a run of key heads.
 struct ForwardTask {
-  Group group;
-  i64 first_panel = 0;
-  int panels = 0;
-  Interval keys;
+  Tile tile;
+  int key_heads = 1;
   i64 first_part = -1;  // Where its first row's partial result goes, if the keys are split.
 };
 
@@ -34,6 +31,8 @@ struct SplitGroup {
 
 class ForwardSchedule {
  public:
+  using Task = ForwardTask;
+
   ForwardSchedule(const Problem& problem, int max_panels);
 
   int threads() const { return threads_; }
@@ -72,12 +71,16 @@ struct BackwardTask {
   i64 end_tile = 0;
   i64 tiles = 0;    // In the group.
   int shared = -1;  // Which shared group it is, unless this task has the group to itself.
+
+  Tile tile(i64 index) const { return Tile::of(group, group.run(index, panels * kPanelRows)); }
 };
 
 // A thread takes whole groups where that keeps all threads busy. The other groups are shared: each
 // of their tiles is a task, which comes after that of the tile before.
 class BackwardSchedule {
  public:
+  using Task = BackwardTask;
+
   BackwardSchedule(const Problem& problem, int max_panels);
 
   int threads() const { return threads_; }

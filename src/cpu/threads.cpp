@@ -57,7 +57,8 @@ int threads_for(double work) {
 
 void run_workers(int threads, i64 tasks, const std::function<void(TaskQueue&)>& worker) {
   if (tasks == 0) return;
-  TaskQueue queue(tasks);
+  const auto wanted = static_cast<int>(lesser<i64>(threads, tasks));
+  TaskQueue queue(tasks, wanted);
   std::exception_ptr failure;
   std::atomic_flag failed;
   const auto work = [&]() noexcept {
@@ -70,7 +71,7 @@ void run_workers(int threads, i64 tasks, const std::function<void(TaskQueue&)>& 
   };
 
   // The team is always the whole pool: OpenMP ends the threads that a smaller one leaves out.
-  const auto wanted = static_cast<int>(lesser<i64>(threads, tasks));
+
   const auto run_team = [&, team = lost_its_pool ? wanted : max_threads()] {
 #pragma omp parallel num_threads(team)
     if (omp_get_thread_num() < wanted) work();

@@ -5,6 +5,7 @@
 #include <functional>
 #include <limits>
 #include <optional>
+#include <utility>
 
 #include "rules/basics.h"
 
@@ -19,17 +20,46 @@ int threads_for(double work);
 // Hands out the numbers from 0 up to a count, in order, to whichever thread asks next.
 class TaskQueue {
  public:
-  explicit TaskQueue(i64 count) : count_(count) {}
+  TaskQueue(i64 count, int threads) : count_(count), threads_(threads) {}
 
-  i64 size() const { return count_; }
   std::optional<i64> take() {
     const i64 task = next_.fetch_add(1, std::memory_order_relaxed);
     return task < count_ ? std::optional(task) : std::nullopt;
   }
 
+  // For a thread that is still busy. It gets none of the last tasks, which an idle one may want.
+  std::optional<i64> take_early() {
+    return next_.load(std::memory_order_relaxed) + (threads_ - 1) < count_ ? take() : std::nullopt;
+  }
+
  private:
   i64 count_;
+  int threads_;
   alignas(64) std::atomic<i64> next_ = 0;
+};
+
+// One thread's tasks. It may look one ahead, to fetch that task's inputs.
+template <class Schedule>
+class TaskStream {
+ public:
+  using Task = typename Schedule::Task;
+
+  TaskStream(TaskQueue& queue, const Schedule& schedule) : queue_(queue), schedule_(schedule) {}
+
+  std::optional<Task> take() { return next_ ? std::exchange(next_, {}) : find(queue_.take()); }
+  const std::optional<Task>& peek() {
+    if (!next_) next_ = find(queue_.take_early());
+    return next_;
+  }
+
+ private:
+  std::optional<Task> find(std::optional<i64> index) const {
+    return index ? std::optional(schedule_.task(*index)) : std::nullopt;
+  }
+
+  TaskQueue& queue_;
+  const Schedule& schedule_;
+  std::optional<Task> next_;
 };
 
 // Runs `worker` on up to `threads` threads, to empty a queue of `tasks`, and then rethrows the

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cpu/isa/bfloat16_pairs.h"
+#include "cpu/vector/products.h"
 
 namespace tilewise::cpu {
 
@@ -53,6 +54,7 @@ TILEWISE_INLINE void multiply_tiles(const Product<float>& product, int row, int 
     a += kTileSide;
     b += kTileSide * b_stride;
   }
+  fetch_some<AmxPairs<Unit>>(product.upcoming);
   for_each_tile([]<class T>(T, auto c) { Unit::template store<T::value>(c.data, c.stride); });
 }
 

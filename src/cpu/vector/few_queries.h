@@ -24,29 +24,26 @@ TILEWISE_INLINE typename V::Vec sum_each(typename V::Vec (&vectors)[V::kLanes]) 
   return vectors[0];
 }
 
-template <class V>
-TILEWISE_INLINE void prefetch_rows(const Rows& rows, int first, int count) {
-  const int bytes = rows.dim * size_of(rows.dtype);
-  for (int row = first; row < lesser(first + count, rows.count); ++row) {
-    for (int byte = 0; byte < bytes; byte += 64) __builtin_prefetch(rows.starts[row] + byte, 0, 2);
-  }
-}
-
 // As many dot products at once as a vector has lanes, so that one round of shuffles sums them all.
 template <class V, class E, int kQueries>
 void dot_queries(Matrix<typename V::Real> queries, const Rows& keys,
                  Matrix<typename V::Real> scores, const Rows& upcoming) {
   constexpr int kKeys = V::kLanes / kQueries;
+  const Rows& fetched = upcoming.count > 0 ? upcoming : keys;
   for (int first = 0; first < keys.count; first += kKeys) {
-    prefetch_rows<V>(upcoming, first, kKeys);
     const char* starts[kKeys];
+    const char* ahead[kKeys];
     TILEWISE_UNROLL
-    for (int j = 0; j < kKeys; ++j) starts[j] = keys.starts[lesser(first + j, keys.count - 1)];
+    for (int j = 0; j < kKeys; ++j) {
+      starts[j] = keys.starts[lesser(first + j, keys.count - 1)];
+      ahead[j] = fetched.starts[lesser(first + j, fetched.count - 1)];
+    }
 
     typename V::Vec sums[V::kLanes] = {};
     for (int column = 0; column < keys.dim; column += V::kLanes) {
       TILEWISE_UNROLL
       for (int j = 0; j < kKeys; ++j) {
+        V::prefetch(ahead[j] + lesser(column, fetched.dim) * E::kBytes);
         const auto key = E::decode(E::load(starts[j], column));
         TILEWISE_UNROLL
         for (int i = 0; i < kQueries; ++i) {
@@ -73,7 +70,7 @@ void weigh_columns(Matrix<typename V::Real> weights, const Rows& values, int col
     if (fetches && key < upcoming.count) {
       const char* ahead = upcoming.starts[key] + column * E::kBytes;
       TILEWISE_UNROLL
-      for (int byte = 0; byte < kBytes; byte += 64) __builtin_prefetch(ahead + byte, 0, 2);
+      for (int byte = 0; byte < kBytes; byte += 64) V::prefetch(ahead + byte);
     }
     TILEWISE_UNROLL
     for (int j = 0; j < kVectors; ++j) {

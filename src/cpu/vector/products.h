@@ -6,10 +6,25 @@
 
 namespace tilewise::cpu {
 
+// No more cache lines at once than a core can have in flight.
+template <class V>
+TILEWISE_INLINE void fetch_some(Upcoming* upcoming) {
+  constexpr int kLines = 12;
+  if (upcoming == nullptr || upcoming->next == upcoming->end) return;
+  Upcoming::Run run = *upcoming->next;
+  for (int lines = 0; lines < kLines && run.rows > 0;) {
+    for (int byte = 0; byte < run.row_bytes; byte += 64, ++lines) V::prefetch(run.start + byte);
+    if (--run.rows > 0) run.start += run.step;
+  }
+  *upcoming->next = run;
+  if (run.rows == 0) ++upcoming->next;
+}
+
 // One tile of C, held in registers. Each step loads kVectors of B and broadcasts kRows words of A.
 // The sums start from zero and join C at the end, which keeps long sums accurate.
 template <class V, int kRows, int kVectors>
 TILEWISE_INLINE void multiply_tile(const Product<typename V::Real>& product, int row, int column) {
+  fetch_some<V>(product.upcoming);
   typename V::Vec sums[kRows][kVectors] = {};
   const auto [a_data, a_row_stride, a_depth_stride] = product.a;
   const auto* a = a_data + row * a_row_stride;

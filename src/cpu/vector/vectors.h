@@ -50,6 +50,8 @@ struct Vectors {
   TILEWISE_INLINE static void store(void* to, T x) {
     std::memcpy(to, &x, sizeof x);
   }
+  // Into the second-level cache.
+  TILEWISE_INLINE static void prefetch(const char* line) { __builtin_prefetch(line, 0, 2); }
   template <class To, class From>
   TILEWISE_INLINE static To as(From x) {
     return __builtin_bit_cast(To, x);
