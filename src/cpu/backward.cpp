@@ -1,9 +1,11 @@
 // The backward pass: FlashAttention-2, Algorithm 2, with its loops exchanged. A tile's panels of Q,
 // dO and dQ stay in the second-level cache while blocks of K, V, dK and dV stream past.
 //
-// Each key receives its panels' shares in the order of the panels. Where threads share a group, a
+// Each key receives its panels' shares from the last panel to the first. Where threads share a group, a
 // tile follows the one before it through the keys, a block behind, so the order and the bits are
 // the same for any number of threads.
+#include <atomic>
+#include <numeric>
 #include <span>
 #include <vector>
 
@@ -32,39 +34,43 @@ struct KeySums {
 
   KeySums(const Problem& problem, const Engine<Real>& engine, Scratch& scratch, const Group& group)
       : rows(engine.padded(group.keys.length)),
-        k(scratch.matrix<Real>(rows, problem.head_dim)),
-        v(scratch.matrix<Real>(rows, problem.value_dim)) {}
-};
-
-// A tile's place in its group's line. Each announces the lowest key that it has done with.
-struct Turn {
-  static constexpr int kFinished = -1;
-  const Countdown* ahead = nullptr;
-  Countdown* own = nullptr;
-
-  void wait_for(int key) const {
-    if (ahead != nullptr) ahead->wait_until(key);
-  }
-  void pass(int key) const {
-    if (own != nullptr) own->lower_to(key);
-  }
+        k(scratch.dense_matrix<Real>(rows, problem.head_dim)),
+        v(scratch.dense_matrix<Real>(rows, problem.value_dim)) {}
 };
 
 template <class Real>
 struct SharedGroup {
   KeySums<Real> sums;
-  std::vector<Countdown> progress;  // One for each tile.
+  std::vector<Progress> progress;  // For each tile: it and all before it have done with these keys.
+  i64 finished_tiles = 0;
+};
+
+// A tile's place in its group's line. A thread that is alone in a group never waits.
+struct Turn {
+  const TaskQueue* queue = nullptr;
+  const Progress* ahead = nullptr;
+  Progress* own = nullptr;
+
+  void wait_for(int keys) const {
+    if (ahead != nullptr) queue->wait_for(*ahead, keys);
+  }
+  void pass(int keys) const {
+    if (own != nullptr) own->reached.store(keys, std::memory_order_release);
+  }
+  void skip_to(int keys) const {
+    wait_for(keys);
+    pass(keys);
+  }
 };
 
 template <class Real>
 class BackwardWorker {
  public:
   BackwardWorker(const BackwardProblem& problem, const Engine<Real>& engine,
-                 std::span<double> sink_sums, const BackwardSchedule& schedule, TaskQueue& queue)
+                 const View& sink_terms, const BackwardSchedule& schedule, TaskQueue& queue)
       : problem_(problem),
         engine_(engine),
-        sink_sums_(sink_sums),
-        tasks_(queue, schedule),
+        sink_terms_(sink_terms), schedule_(schedule), queue_(queue),
         all_panels_(scratch_.take<BackwardPanel<Real>>(schedule.max_panels()),
                     schedule.max_panels()) {
     for (auto& panel : all_panels_) {
@@ -79,11 +85,12 @@ class BackwardWorker {
   }
 
   void run(std::span<SharedGroup<Real>> shared) {
-    while (const auto task = tasks_.take()) {
-      if (task->shared < 0) {
-        run_alone(*task);
+    while (const auto index = queue_.take()) {
+      const BackwardTask task = schedule_.task(*index);
+      if (task.shared < 0) {
+        run_alone(task);
       } else {
-        run_shared(*task, shared[task->shared]);
+        run_shared(task, shared[task.shared]);
       }
     }
   }
@@ -93,12 +100,14 @@ class BackwardWorker {
     Scratch scratch;
     const KeySums<Real> sums(problem_, engine_, scratch, task.group);
     for (i64 tile = 0; tile < task.tiles; ++tile) run_tile(task, tile, sums, {});
+    store_key_sums(task.group, sums);
   }
 
-  // Others wait for this, so it must not throw.
-  void run_shared(const BackwardTask& task, SharedGroup<Real>& shared) noexcept {
-    Countdown* own = &shared.progress[task.first_tile];
-    run_tile(task, task.first_tile, shared.sums, {task.first_tile > 0 ? own - 1 : nullptr, own});
+  void run_shared(const BackwardTask& task, SharedGroup<Real>& shared) {
+    Progress* own = &shared.progress[task.first_tile];
+    const Turn turn{&queue_, task.first_tile > 0 ? own - 1 : nullptr, own};
+    run_tile(task, task.first_tile, shared.sums, turn);
+    if (++std::atomic_ref(shared.finished_tiles) == task.tiles) store_key_sums(task.group, shared.sums);
   }
 
   void run_tile(const BackwardTask& task, i64 index, const KeySums<Real>& sums, Turn turn) {
@@ -109,34 +118,24 @@ class BackwardWorker {
       clear(sums.v, sums.rows);
     }
     const auto panels = all_panels_.first(tile.panels());
-    for (int i = 0; auto& panel : panels) start(panel, group, tile.panel(i++));
+    for (int i = tile.panels(); auto& panel : panels) start(panel, group, tile.panel(--i));
 
     const int size = engine_.key_block;
-    const Blocks blocks = tile.blocks(size);
-    turn.wait_for(round_up(tile.keys.end, size));
-    turn.pass(round_up(tile.keys.end, size));
-    for (int block = 0; block < blocks.count; ++block) {
+    turn.skip_to(round_down(tile.keys.begin, size));
+    for (int block = 0; block < tile.blocks(size).count; ++block) {
       const Interval keys = widen(tile.keys_at(block, size), engine_.granule);
       k_.load(group, keys);
       v_.load(group, keys);
       tickets_.draw(group, keys);
       look_ahead(task, index, block);
-      turn.wait_for(blocks[block].begin);
+      turn.wait_for(round_up(keys.end, size));
       for (auto& panel : panels) {
         step(panel, widen(keys.within(panel.keys_of_any), engine_.granule), sums);
       }
-      turn.pass(blocks[block].begin);
+      turn.pass(round_up(keys.end, size));
     }
-
+    turn.skip_to(round_up(tile.keys.end, size));
     for (const auto& panel : panels) store_grad_q(panel);
-    turn.wait_for(Turn::kFinished);
-    for (const auto& panel : panels) add_grad_sinks(panel);
-    turn.pass(Turn::kFinished);
-    if (index + 1 == task.tiles) {
-      store_key_sums(group, sums.k, problem_.scale, problem_.grad_k, problem_.head_dim);
-      store_key_sums(group, sums.v, problem_.dropout.keep_scale, problem_.grad_v,
-                     problem_.value_dim);
-    }
   }
 
   void look_ahead(const BackwardTask& task, i64 index, int block) {
@@ -150,8 +149,9 @@ class BackwardWorker {
     };
     if (index + 1 < task.end_tile) {
       add_inputs(task.tile(index + 1));
-    } else if (const auto& next = tasks_.peek()) {
-      add_inputs(next->tile(next->first_tile));
+    } else if (const auto next_index = queue_.peek()) {
+      const BackwardTask next = schedule_.task(*next_index);
+      add_inputs(next.tile(next.first_tile));
     }
     prefetcher_.add_queries(problem_.grad_q, problem_.head_dim, tile);
   }
@@ -230,16 +230,19 @@ class BackwardWorker {
     lanes = {};
     std::ranges::fill(lanes.lse, kInfinity);
     group.for_each_row(panel.rows, [&](int i, int token, int head) {
-      const auto lse = read_statistic<Real>(problem_.lse, group, token, head);
-      if (lse != -kInfinity) {
-        lanes.lse[i] = lse;
-        lanes.lse_residual[i] = read_statistic<Real>(problem_.lse_residual, group, token, head);
-      }
-      const Real delta =
-          scores_[i][i] - read_statistic<Real>(problem_.grad_lse, group, token, head);
+      const Real delta = scores_[i][i] - read_statistic<Real>(problem_.grad_lse, group, token, head);
       write_statistic(problem_.delta, group, token, head, delta);
       // A row with no weights passes nothing on, not even the NaN that a merge makes of its dLSE.
-      if (lse != -kInfinity) lanes.delta[i] = delta;
+      const auto lse = read_statistic<Real>(problem_.lse, group, token, head);
+      if (lse == -kInfinity) return;
+      const auto residual = read_statistic<Real>(problem_.lse_residual, group, token, head);
+      lanes.lse[i] = lse;
+      lanes.lse_residual[i] = residual;
+      lanes.delta[i] = delta;
+      if (sink_terms_) {  // A sink is a key with no value: its dP is 0, so its dS is -P delta.
+        const auto sink = static_cast<Real>(read_head_value(problem_.sinks, 0, head));
+        write_statistic(sink_terms_, group, token, head, -std::exp((sink - lse) - residual) * delta);
+      }
     });
   }
 
@@ -248,21 +251,12 @@ class BackwardWorker {
     store(staging_, problem_.scale, rows_of(problem_.grad_q, problem_.head_dim, panel));
   }
 
-  // A sink is a key with no value: its dP is 0, so its dS is -P delta.
-  void add_grad_sinks(const BackwardPanel<Real>& panel) {
-    if (sink_sums_.empty()) return;
-    const GradientLanes<Real>& lanes = panel.statistics;
-    double* sums = &sink_sums_[i64{panel.group.sequence} * problem_.heads];
-    panel.group.for_each_row(panel.rows, [&](int i, int /*token*/, int head) {
-      const auto sink = static_cast<Real>(read_head_value(problem_.sinks, 0, head));
-      sums[head] -= std::exp((sink - lanes.lse[i]) - lanes.lse_residual[i]) * lanes.delta[i];
-    });
-  }
-
-  void store_key_sums(const Group& group, Matrix<Real> sums, double factor, const View& view,
-                      int dim) {
+  void store_key_sums(const Group& group, const KeySums<Real>& sums) {
     for (int key = 0; key < group.keys.length; key += kPanelRows) {
-      store(sums.from(key), factor, finder_.keys(view, dim, group, {key, key + kPanelRows}));
+      const Interval keys{key, key + kPanelRows};
+      store(sums.k.from(key), problem_.scale, finder_.keys(problem_.grad_k, problem_.head_dim, group, keys));
+      store(sums.v.from(key), problem_.dropout.keep_scale,
+            finder_.keys(problem_.grad_v, problem_.value_dim, group, keys));
     }
   }
 
@@ -278,8 +272,9 @@ class BackwardWorker {
 
   const BackwardProblem& problem_;
   const Engine<Real>& engine_;
-  std::span<double> sink_sums_;  // [sequence][head], where the gradient is wanted.
-  TaskStream<BackwardSchedule> tasks_;
+  const View& sink_terms_;  // Each row's share of its sink's gradient, if that is wanted.
+  const BackwardSchedule& schedule_;
+ TaskQueue& queue_;
   EngineLease lease_{engine_};
   Scratch scratch_;
   std::span<BackwardPanel<Real>> all_panels_;
@@ -297,33 +292,51 @@ class BackwardWorker {
   RowFinder finder_;
 };
 
+// A row statistic of zeros, [head][batch][token].
 template <class Real>
-void write_grad_sinks(const BackwardProblem& problem, std::span<const double> sink_sums) {
-  for (int head = 0; head < problem.heads; ++head) {
-    double sum = 0;
-    for (i64 i = head; i < std::ssize(sink_sums); i += problem.heads) sum += sink_sums[i];
-    const auto gradient = static_cast<Real>(sum);
-    std::memcpy(address(problem.grad_sinks, 0, 0, head), &gradient, sizeof gradient);
+class SinkTerms {
+ public:
+  explicit SinkTerms(const BackwardProblem& problem) : problem_(problem) {
+    if (!problem.sinks || !problem.grad_sinks) return;
+    const i64 tokens = problem.queries.tokens;
+    const bool packed = problem.queries.packed();
+    const i64 rows = packed ? tokens : tokens * problem.batch;
+    terms_.resize(rows * problem.heads);
+    view_ = {terms_.data(), kRealType<Real>, packed ? 0 : tokens, 1, rows};
   }
-}
+
+  const View& view() const { return view_; }
+
+  void write_sums() const {
+    for (int head = 0; problem_.grad_sinks && head < problem_.heads; ++head) {
+      const Real* first = terms_.data() + head * view_.head_stride;
+      const auto sum = static_cast<Real>(std::accumulate(first, first + view_.head_stride, 0.0));
+      std::memcpy(address(problem_.grad_sinks, 0, 0, head), &sum, sizeof sum);
+    }
+  }
+
+ private:
+  const BackwardProblem& problem_;
+  std::vector<Real> terms_;
+  View view_;
+};
 
 template <class Real>
 void run_backward(const BackwardProblem& problem, const Engine<Real>& engine) {
   const int operand_words = engine.words(problem.head_dim) + engine.words(problem.value_dim);
   const i64 panel_words = i64{kPanelRows} * (2 * operand_words + problem.head_dim);
   const BackwardSchedule schedule(problem, panels_in_cache(panel_words * i64{sizeof(Real)}));
-  std::vector<double> sink_sums;
-  if (problem.sinks && problem.grad_sinks) sink_sums.resize(i64{problem.batch} * problem.heads);
+  SinkTerms<Real> sink_terms(problem);
   Scratch scratch;
   std::vector<SharedGroup<Real>> shared;
   for (const BackwardTask& task : schedule.shared_groups()) {
-    shared.push_back({{problem, engine, scratch, task.group}, std::vector<Countdown>(task.tiles)});
+    shared.push_back({{problem, engine, scratch, task.group}, std::vector<Progress>(task.tiles)});
   }
 
-  run_workers(schedule.threads(), schedule.tasks(), [&](TaskQueue& queue) {
-    BackwardWorker<Real>(problem, engine, sink_sums, schedule, queue).run(shared);
+  run_workers(schedule.threads(), schedule.tasks(), Deal::kInTurn, [&](TaskQueue& queue) {
+    BackwardWorker<Real>(problem, engine, sink_terms.view(), schedule, queue).run(shared);
   });
-  if (problem.grad_sinks) write_grad_sinks<Real>(problem, sink_sums);
+  sink_terms.write_sums();
 }
 
 }  // namespace

@@ -58,7 +58,7 @@ void fill_padding(const View& view, const Layout& layout, int batch, int heads, 
   double tokens = 0;
   for (int i = 0; i < batch; ++i) tokens += layout.padding_after(i, batch).size();
   if (tokens == 0) return;
-  run_workers(threads_for(tokens * heads * dim), batch, [&](TaskQueue& queue) {
+  run_workers(threads_for(tokens * heads * dim), batch, Deal::kInTurn, [&](TaskQueue& queue) {
     while (const auto task = queue.take()) {
       const auto sequence = static_cast<int>(*task);
       fill(sequence, layout.padding_after(sequence, batch));

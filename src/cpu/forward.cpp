@@ -28,7 +28,7 @@ class ForwardWorker {
       : problem_(problem),
         engine_(engine),
         parts_(parts),
-        tasks_(queue, schedule),
+        schedule_(schedule), queue_(queue),
         all_panels_(scratch_.take<ForwardPanel<Real>>(schedule.max_panels()),
                     schedule.max_panels()) {
     for (auto& panel : all_panels_) {
@@ -38,11 +38,12 @@ class ForwardWorker {
   }
 
   void run() {
-    while (const auto task = tasks_.take()) {
-      if (task->tile.group.has_few_rows()) {
-        decode(*task);
+    while (const auto index = queue_.take()) {
+      const ForwardTask task = schedule_.task(*index);
+      if (task.tile.group.has_few_rows()) {
+        decode(task);
       } else {
-        attend(*task);
+        attend(task);
       }
     }
   }
@@ -76,9 +77,10 @@ class ForwardWorker {
 
   void look_ahead(const Tile& tile, int block) {
     if (!prefetcher_.begin_block(tile, block)) return;
-    if (const auto& next = tasks_.peek()) {
-      prefetcher_.add_queries(problem_.q, problem_.head_dim, next->tile);
-      prefetcher_.add_keys(next->tile, 0);
+    if (const auto index = queue_.peek()) {
+      const Tile next = schedule_.task(*index).tile;
+      prefetcher_.add_queries(problem_.q, problem_.head_dim, next);
+      prefetcher_.add_keys(next, 0);
     }
     prefetcher_.add_queries(problem_.out, problem_.value_dim, tile);
   }
@@ -177,7 +179,8 @@ class ForwardWorker {
   const Problem& problem_;
   const Engine<Real>& engine_;
   const Parts<Real>& parts_;
-  TaskStream<ForwardSchedule> tasks_;
+  const ForwardSchedule& schedule_;
+ TaskQueue& queue_;
   EngineLease lease_{engine_};
   Scratch scratch_;
   std::span<ForwardPanel<Real>> all_panels_;
@@ -199,9 +202,9 @@ class ForwardWorker {
 template <class Real>
 void merge_splits(const Problem& problem, const Engine<Real>& engine,
                   const ForwardSchedule& schedule, const Parts<Real>& parts) {
-  constexpr double kWorkPerElement = 16;
+  constexpr double kWorkPerElement = 64;  // It comes from another core.
   const double work = kWorkPerElement * static_cast<double>(schedule.parts()) * problem.value_dim;
-  run_workers(threads_for(work), schedule.split_groups(), [&](TaskQueue& queue) {
+  run_workers(threads_for(work), schedule.split_groups(), Deal::kInRuns, [&](TaskQueue& queue) {
     Scratch scratch;
     const auto outputs = scratch.matrix<Real>(kPanelRows, problem.value_dim);
     ResultWriter<Real> writer(problem, engine);
@@ -217,7 +220,7 @@ void run_forward(const Problem& problem, const Engine<Real>& engine) {
   const ForwardSchedule schedule(problem, panels_in_cache(panel_words * i64{sizeof(Real)}));
   Scratch scratch;
   const Parts<Real> parts(scratch, schedule.parts(), problem.value_dim);
-  run_workers(schedule.threads(), schedule.tasks(), [&](TaskQueue& queue) {
+  run_workers(schedule.threads(), schedule.tasks(), schedule.deal(), [&](TaskQueue& queue) {
     ForwardWorker<Real>(problem, engine, parts, schedule, queue).run();
   });
   merge_splits(problem, engine, schedule, parts);

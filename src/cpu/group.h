@@ -66,7 +66,7 @@ struct Group {
   }
 };
 
-// A run of a group's rows, and the blocks of keys that they visit, from the last to the first.
+// A run of a group's rows, and the blocks of keys that they visit, from the first to the last.
 struct Tile {
   Group group;
   RowRange rows;
@@ -83,7 +83,9 @@ struct Tile {
   // Empty past the last step.
   Interval keys_at(int step, int size) const {
     const Blocks all = blocks(size);
-    return step < all.count ? keys.within({all[step].begin, all[step].begin + size}) : Interval{};
+    if (step >= all.count) return {};
+    const int first = all[all.count - 1 - step].begin;
+    return keys.within({first, first + size});
   }
 };
 

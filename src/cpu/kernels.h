@@ -17,6 +17,9 @@ namespace tilewise::cpu {
 constexpr int kPanelRows = 64;  // Queries in a tile of scores, and so its row stride.
 constexpr int kMaxLanes = 16;   // Both sides of every buffer are padded to a multiple of this.
 
+template <class Real>
+constexpr DType kRealType = sizeof(Real) == 8 ? DType::kFloat64 : DType::kFloat32;
+
 // Rows of one of the caller's tensors, wherever each of them lies.
 struct Rows {
   char* const* starts = nullptr;

@@ -128,8 +128,8 @@ class KeysInPlace {
     const Rows rows = finder_.keys(view_, dim_, group, keys);
     if (!copy_.data) return rows;
     plain_.pack_rows(rows, rows.count, copy_);
-    constexpr DType kType = sizeof(Real) == 8 ? DType::kFloat64 : DType::kFloat32;
-    return {copy_starts_, rows.count, round_up(dim_, kMaxLanes), 1, kType};
+    
+    return {copy_starts_, rows.count, round_up(dim_, kMaxLanes), 1, kRealType<Real>};
   }
 
  private:

@@ -5,8 +5,9 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
+#include <utility>
 
-#include "cpu/threads.h"
+
 
 namespace tilewise::cpu {
 namespace {
@@ -52,7 +53,7 @@ int panels_per_task(int most, double panel_work, double work, int threads) {
 // results are small beside the keys that they read.
 Blocks splits_of(const Group& group) {
   const Interval keys = group.visible_keys();
-  const int least = group.has_few_rows() ? kMaxKeyBlock : 4 * kMaxKeyBlock;
+  const int least = (group.has_few_rows() ? 2 : 4) * kMaxKeyBlock;
   if (panels_of(group) != 1 || keys.size() <= least) return {.count = 1, .size = kMaxTokens};
   const int size = round_up(ceil_div(keys.size(), kMaxSplits), least);
   return Blocks::covering(keys, {}, size, kMaxKeyBlock);
@@ -94,15 +95,22 @@ ForwardSchedule::ForwardSchedule(const Problem& problem, int max_panels)
   }
 }
 
+Deal ForwardSchedule::deal() const {
+  const bool ragged = problem_.queries.ragged() || problem_.keys.ragged();
+  return ragged || problem_.mask.hides_keys() ? Deal::kInTurn : Deal::kInRuns;
+}
+
 // The last tiles go first: under a causal mask they are the longest.
 ForwardTask ForwardSchedule::task(i64 index) const {
   const auto found = std::ranges::upper_bound(sequences_, index, {}, &Sequence::first_task) - 1;
   const Sequence& sequence = *found;
   index -= sequence.first_task;
-  const auto head_run = static_cast<int>(index % sequence.head_runs);
-  index /= sequence.head_runs;
-  const auto split = static_cast<int>(index % sequence.splits.count);
-  const i64 tile = sequence.tiles - 1 - index / sequence.splits.count;
+  const auto digit = [&index](i64 base) { return std::exchange(index, index / base) % base; };
+  const bool by_head = deal() == Deal::kInRuns;  // Then a thread's tiles share their keys.
+  const i64 fast_tile = by_head ? digit(sequence.tiles) : 0;
+  const auto head_run = static_cast<int>(digit(sequence.head_runs));
+  const auto split = static_cast<int>(digit(sequence.splits.count));
+  const i64 tile = sequence.tiles - 1 - (by_head ? fast_tile : index);
 
   ForwardTask task;
   Group group = Group::of(problem_, static_cast<int>(found - sequences_.begin()), head_run);
@@ -143,13 +151,14 @@ BackwardSchedule::BackwardSchedule(const Problem& problem, int max_panels)
   const double work = total_work(problem);
   threads_ = threads_for(2.5 * work);  // Five products, to the forward's two.
 
-  // Shared are the groups that exceed a thread's share, and those that make up no whole round.
+  // Shared are the groups that exceed a thread's share, and the last round or two.
   const i64 groups = i64{problem.batch} * problem.key_heads;
   const auto work_at = [&](i64 rank) { return works[by_work_[rank / problem.key_heads]]; };
   while (first_whole_group_ < groups && work_at(first_whole_group_) * threads_ > 1.001 * work) {
     ++first_whole_group_;
   }
-  whole_groups_ = (groups - first_whole_group_) / threads_ * threads_;
+  const i64 rounds = (groups - first_whole_group_) / threads_;
+  whole_groups_ = threads_ == 1 ? groups : greater<i64>(rounds - 1, 0) * threads_;
 
   i64 most_tiles = 0;
   const auto share = [&](i64 rank) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cpu/group.h"
+#include "cpu/threads.h"
 #include "rules/blocks.h"
 
 namespace tilewise::cpu {
@@ -31,13 +32,14 @@ struct SplitGroup {
 
 class ForwardSchedule {
  public:
-  using Task = ForwardTask;
+  
 
   ForwardSchedule(const Problem& problem, int max_panels);
 
   int threads() const { return threads_; }
   int max_panels() const { return max_panels_; }
   i64 tasks() const { return tasks_; }
+ Deal deal() const;
   ForwardTask task(i64 index) const;
 
   i64 parts() const { return parts_; }
@@ -72,14 +74,17 @@ struct BackwardTask {
   i64 tiles = 0;    // In the group.
   int shared = -1;  // Which shared group it is, unless this task has the group to itself.
 
-  Tile tile(i64 index) const { return Tile::of(group, group.run(index, panels * kPanelRows)); }
+  // The last rows go first: under a causal mask they see the most keys.
+  Tile tile(i64 index) const {
+    return Tile::of(group, group.run(tiles - 1 - index, panels * kPanelRows));
+  }
 };
 
 // A thread takes whole groups where that keeps all threads busy. The other groups are shared: each
 // of their tiles is a task, which comes after that of the tile before.
 class BackwardSchedule {
  public:
-  using Task = BackwardTask;
+  
 
   BackwardSchedule(const Problem& problem, int max_panels);
 

@@ -10,7 +10,7 @@ constexpr std::size_t kCacheLine = 64;
 #ifdef __SANITIZE_ADDRESS__
 constexpr std::size_t kMaxKeptBytes = 0;  // Separate blocks let the sanitizer see each one's end.
 #else
-constexpr std::size_t kMaxKeptBytes = std::size_t{8} << 20;
+constexpr std::size_t kMaxKeptBytes = std::size_t{16} << 20;
 #endif
 
 std::byte* allocate(std::size_t bytes) {

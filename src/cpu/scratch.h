@@ -25,15 +25,22 @@ class Scratch {
     return static_cast<T*>(take_bytes(static_cast<std::size_t>(count) * sizeof(T)));
   }
 
-  // Both sides are padded. Rows lie an odd number of cache lines apart, so that a walk down a
-  // column uses every set of the cache.
+  // Both sides are padded.
+  template <class T>
+  Matrix<T> dense_matrix(i64 rows, i64 columns) {
+    const i64 stride = round_up<i64>(columns, kMaxLanes);
+    return {take<T>(round_up<i64>(rows, kMaxLanes) * stride), stride};
+  }
+
+  // Its rows lie an odd number of cache lines apart, so that a walk down a column uses every set of
+  // the cache.
   template <class T>
   Matrix<T> matrix(i64 rows, i64 columns) {
     const i64 stride = round_up<i64>(columns, kMaxLanes) | 64 / i64{sizeof(T)};
     return {take<T>(round_up<i64>(rows, kMaxLanes) * stride), stride};
   }
 
- private:
+private:
   struct Free {
     void operator()(std::byte* block) const;
   };

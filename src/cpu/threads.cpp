@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <exception>
 #include <thread>
+#include <utility>
+#include <vector>
 
 #ifdef __x86_64__
 #include <xmmintrin.h>
@@ -55,39 +57,82 @@ int threads_for(double work) {
   return static_cast<int>(std::clamp<double>(work / work_per_thread, 1, max_threads()));
 }
 
-void run_workers(int threads, i64 tasks, const std::function<void(TaskQueue&)>& worker) {
+struct TaskQueue::Shared {
+  // A hand's first task is always its owner's, so a short call touches no counter.
+  struct alignas(64) Hand {
+    std::atomic<i64> next = 1;
+  };
+
+  i64 tasks;
+  Deal deal;
+  std::vector<Hand> hands;
+  std::atomic<bool> failed = false;
+};
+
+TaskQueue::TaskQueue(Shared& shared, int thread, int threads)
+    : shared_(shared), thread_(thread), threads_(threads) {}
+
+std::optional<i64> TaskQueue::dealt(int thread, i64 place) const {
+  const i64 tasks = shared_.tasks;
+  const bool in_turn = shared_.deal == Deal::kInTurn;
+  const i64 task = in_turn ? place * threads_ + thread : tasks * thread / threads_ + place;
+  const i64 end = in_turn ? tasks : tasks * (thread + 1) / threads_;
+  return task < end ? std::optional(task) : std::nullopt;
+}
+
+std::optional<i64> TaskQueue::take() {
+  if (!std::exchange(started_, true)) return dealt(thread_, 0);
+  if (shared_.tasks == threads_ || shared_.failed) return {};
+  for (; emptied_ < threads_; ++emptied_) {
+    const int owner = (thread_ + emptied_) % threads_;
+    std::atomic<i64>& next = shared_.hands[owner].next;
+    if (!dealt(owner, next.load(std::memory_order_relaxed))) continue;
+    if (const auto task = dealt(owner, next.fetch_add(1, std::memory_order_relaxed))) return task;
+  }
+  return {};
+}
+
+std::optional<i64> TaskQueue::peek() const {
+  return dealt(thread_, shared_.hands[thread_].next.load(std::memory_order_relaxed));
+}
+
+void TaskQueue::wait_for(const Progress& progress, int value) const {
+  constexpr int kLooksBeforeYielding = 1 << 14;
+  for (i64 looks = 0; progress.reached.load(std::memory_order_acquire) < value; ++looks) {
+    if (shared_.failed) return;
+    if (looks > kLooksBeforeYielding) std::this_thread::yield();
+  }
+}
+
+void run_workers(int threads, i64 tasks, Deal deal, const std::function<void(TaskQueue&)>& worker) {
   if (tasks == 0) return;
   const auto wanted = static_cast<int>(lesser<i64>(threads, tasks));
-  TaskQueue queue(tasks, wanted);
+  TaskQueue::Shared shared{tasks, deal, std::vector<TaskQueue::Shared::Hand>(wanted)};
   std::exception_ptr failure;
-  std::atomic_flag failed;
-  const auto work = [&]() noexcept {
+  const auto work = [&](int thread, int team) noexcept {
+    if (thread >= wanted) return;
     const FloatingPointModes modes;
     try {
+      TaskQueue queue(shared, thread, lesser(wanted, team));
       worker(queue);
     } catch (...) {
-      if (!failed.test_and_set()) failure = std::current_exception();
+      if (!shared.failed.exchange(true)) failure = std::current_exception();
     }
   };
 
   // The team is always the whole pool: OpenMP ends the threads that a smaller one leaves out.
-
   const auto run_team = [&, team = lost_its_pool ? wanted : max_threads()] {
 #pragma omp parallel num_threads(team)
-    if (omp_get_thread_num() < wanted) work();
+    work(omp_get_thread_num(), omp_get_num_threads());
   };
   if (wanted == 1) {
-    work();
+    work(0, 1);
   } else if (lost_its_pool) {
     std::thread(run_team).join();
   } else {
     run_team();
   }
   if (failure) std::rethrow_exception(failure);
-}
-
-void Countdown::wait_until(int value) const {
-  while (value_.load(std::memory_order_acquire) > value) std::this_thread::yield();
 }
 
 }  // namespace tilewise::cpu

@@ -3,9 +3,7 @@
 
 #include <atomic>
 #include <functional>
-#include <limits>
 #include <optional>
-#include <utility>
 
 #include "rules/basics.h"
 
@@ -17,63 +15,42 @@ int max_threads();
 // How many threads repay their start, for this many multiply-adds.
 int threads_for(double work);
 
-// Hands out the numbers from 0 up to a count, in order, to whichever thread asks next.
+// How tasks are dealt to threads. A thread does its own in order, and then helps with the others'.
+// So the same call finds its data in the same caches, and a slow core holds nobody up.
+enum class Deal {
+  kInRuns,  // Neighbours go to one thread: for tasks of one size.
+  kInTurn,  // Like cards: for tasks that shrink, or that wait for earlier ones.
+};
+
+// How far a task has come, for the task that follows it.
+struct alignas(64) Progress {
+  std::atomic<int> reached = -1;
+};
+
+// One thread's view of the tasks, which are the numbers from 0 up to a count.
 class TaskQueue {
  public:
-  TaskQueue(i64 count, int threads) : count_(count), threads_(threads) {}
+  struct Shared;
+  TaskQueue(Shared& shared, int thread, int threads);
 
-  std::optional<i64> take() {
-    const i64 task = next_.fetch_add(1, std::memory_order_relaxed);
-    return task < count_ ? std::optional(task) : std::nullopt;
-  }
-
-  // For a thread that is still busy. It gets none of the last tasks, which an idle one may want.
-  std::optional<i64> take_early() {
-    return next_.load(std::memory_order_relaxed) + (threads_ - 1) < count_ ? take() : std::nullopt;
-  }
+  std::optional<i64> take();
+  // What take() is likely to give next.
+  std::optional<i64> peek() const;
+  // Gives up if any thread has thrown: the call's results are void then.
+  void wait_for(const Progress& progress, int value) const;
 
  private:
-  i64 count_;
+  std::optional<i64> dealt(int thread, i64 place) const;
+
+  Shared& shared_;
+  int thread_;
   int threads_;
-  alignas(64) std::atomic<i64> next_ = 0;
+  int emptied_ = 0;  // Hands, from its own on.
+  bool started_ = false;
 };
 
-// One thread's tasks. It may look one ahead, to fetch that task's inputs.
-template <class Schedule>
-class TaskStream {
- public:
-  using Task = typename Schedule::Task;
-
-  TaskStream(TaskQueue& queue, const Schedule& schedule) : queue_(queue), schedule_(schedule) {}
-
-  std::optional<Task> take() { return next_ ? std::exchange(next_, {}) : find(queue_.take()); }
-  const std::optional<Task>& peek() {
-    if (!next_) next_ = find(queue_.take_early());
-    return next_;
-  }
-
- private:
-  std::optional<Task> find(std::optional<i64> index) const {
-    return index ? std::optional(schedule_.task(*index)) : std::nullopt;
-  }
-
-  TaskQueue& queue_;
-  const Schedule& schedule_;
-  std::optional<Task> next_;
-};
-
-// Runs `worker` on up to `threads` threads, to empty a queue of `tasks`, and then rethrows the
-// first exception of any. All of them round to nearest, whatever modes the caller has set.
-void run_workers(int threads, i64 tasks, const std::function<void(TaskQueue&)>& worker);
-
-// A number that only falls, by which one task tells another how far it has come.
-class alignas(64) Countdown {
- public:
-  void lower_to(int value) { value_.store(value, std::memory_order_release); }
-  void wait_until(int value) const;
-
- private:
-  std::atomic<int> value_ = std::numeric_limits<int>::max();
-};
+// Runs `worker` on up to `threads` threads, to do `tasks` tasks, and then rethrows the first
+// exception of any. All of them round to nearest, whatever modes the caller has set.
+void run_workers(int threads, i64 tasks, Deal deal, const std::function<void(TaskQueue&)>& worker);
 
 }  // namespace tilewise::cpu

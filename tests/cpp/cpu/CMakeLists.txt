@@ -9,6 +9,11 @@ if(PROJECT_IS_TOP_LEVEL)
   set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
   add_compile_options(-Wall -Wextra)
   include_directories(${root}/include ${root}/src)
+  option(SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+  if(SANITIZE)
+    add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all)
+    add_link_options(-fsanitize=address,undefined)
+  endif()
   enable_testing()
   add_library(tilewise STATIC)
   add_subdirectory(${root}/src/cpu cpu)
@@ -30,6 +35,8 @@ target_link_libraries(tilewise_cpu_tests PRIVATE tilewise GTest::gtest_main Open
 set_source_files_properties(attention_test.cpp PROPERTIES COMPILE_OPTIONS -O0)
 set_target_properties(tilewise_cpu_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR})
 add_test(NAME tilewise_cpu_tests COMMAND tilewise_cpu_tests --gtest_brief=1)
+# Threads that spin are slow on a machine that is running other tests.
+set_tests_properties(tilewise_cpu_tests PROPERTIES ENVIRONMENT OMP_WAIT_POLICY=passive)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   get_source_file_property(amx_flags ${root}/src/cpu/isa/amx.cpp
@@ -38,5 +45,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(amx_model.cpp PROPERTIES COMPILE_OPTIONS "${amx_flags}")
 endif()
 
-add_test(NAME tilewise_cpu_symbols COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM}
-  "-DOBJECTS=$<TARGET_OBJECTS:tilewise>" -P ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.cmake)
+if(NOT SANITIZE)  # The sanitizers add start-up code of their own.
+  add_test(NAME tilewise_cpu_symbols COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM}
+    "-DOBJECTS=$<TARGET_OBJECTS:tilewise>" -P ${CMAKE_CURRENT_SOURCE_DIR}/check_symbols.cmake)
+endif()

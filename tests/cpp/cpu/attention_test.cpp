@@ -117,7 +117,10 @@ TEST(Cpu, BitsDoNotDependOnThreads) {
        .key_heads = 3,
        .mask = kCausal,
        .sinks = true},
-      {.queries = {1}, .keys = {1100}, .key_heads = 5, .group_size = 4},
+      {.queries = {400}, .keys = {150}, .mask = {.left = 20, .bottom_right = false}},
+{.queries = {400}, .keys = {150}, .key_heads = 5, .mask = kCausal},
+{.queries = {300}, .keys = {130}, .key_heads = 2},
+{.queries = {1}, .keys = {1100}, .key_heads = 5, .group_size = 4},
       {.queries = {12}, .keys = {2500}, .group_size = 2, .mask = kCausal}};
   for (Settings settings : cases) {
     for (const DType dtype : {kBFloat16, DType::kFloat32}) {
@@ -283,8 +286,27 @@ TEST(Cpu, RunsInAForkedChild) {
 
 TEST(Cpu, AWorkersExceptionReachesTheCaller) {
   omp_set_num_threads(2);
-  EXPECT_THROW(cpu::run_workers(2, 2, [](cpu::TaskQueue&) { throw std::bad_alloc(); }),
-               std::bad_alloc);
+  cpu::Progress never;
+  const auto worker = [&](cpu::TaskQueue& queue) {
+    if (queue.take() == 0) throw std::bad_alloc();
+    queue.wait_for(never, 1);
+  };
+  EXPECT_THROW(cpu::run_workers(2, 2, cpu::Deal::kInTurn, worker), std::bad_alloc);
+}
+
+TEST(Cpu, EveryTaskIsTakenOnce) {
+  omp_set_num_threads(4);
+  for (const auto deal : {cpu::Deal::kInRuns, cpu::Deal::kInTurn}) {
+    for (const int threads : {1, 3, 6}) {  // The last asks for more than it gets.
+      for (int tasks = 0; tasks < 20; ++tasks) {
+        std::vector<std::atomic<int>> takers(tasks);
+        cpu::run_workers(threads, tasks, deal, [&](cpu::TaskQueue& queue) {
+          while (const auto task = queue.take()) ++takers.at(*task);
+        });
+        EXPECT_EQ(std::count(takers.begin(), takers.end(), 1), tasks);
+      }
+    }
+  }
 }
 
 TEST(Cpu, TheInstructionSetCanBeLimited) {
