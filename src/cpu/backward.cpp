@@ -1,9 +1,9 @@
 // The backward pass: FlashAttention-2, Algorithm 2, with its loops exchanged. A tile's panels of Q,
 // dO and dQ stay in the second-level cache while blocks of K, V, dK and dV stream past.
 //
-// Each key receives its panels' shares from the last panel to the first. Where threads share a group, a
-// tile follows the one before it through the keys, a block behind, so the order and the bits are
-// the same for any number of threads.
+// Each key receives its panels' shares from the last panel to the first. Where threads share a
+// group, a tile follows the one before it through the keys, a block behind, so the order and the
+// bits are the same for any number of threads.
 #include <atomic>
 #include <numeric>
 #include <span>
@@ -66,11 +66,13 @@ struct Turn {
 template <class Real>
 class BackwardWorker {
  public:
-  BackwardWorker(const BackwardProblem& problem, const Engine<Real>& engine,
-                 const View& sink_terms, const BackwardSchedule& schedule, TaskQueue& queue)
+  BackwardWorker(const BackwardProblem& problem, const Engine<Real>& engine, const View& sink_terms,
+                 const BackwardSchedule& schedule, TaskQueue& queue)
       : problem_(problem),
         engine_(engine),
-        sink_terms_(sink_terms), schedule_(schedule), queue_(queue),
+        sink_terms_(sink_terms),
+        schedule_(schedule),
+        queue_(queue),
         all_panels_(scratch_.take<BackwardPanel<Real>>(schedule.max_panels()),
                     schedule.max_panels()) {
     for (auto& panel : all_panels_) {
@@ -107,7 +109,8 @@ class BackwardWorker {
     Progress* own = &shared.progress[task.first_tile];
     const Turn turn{&queue_, task.first_tile > 0 ? own - 1 : nullptr, own};
     run_tile(task, task.first_tile, shared.sums, turn);
-    if (++std::atomic_ref(shared.finished_tiles) == task.tiles) store_key_sums(task.group, shared.sums);
+    if (++std::atomic_ref(shared.finished_tiles) == task.tiles)
+      store_key_sums(task.group, shared.sums);
   }
 
   void run_tile(const BackwardTask& task, i64 index, const KeySums<Real>& sums, Turn turn) {
@@ -164,7 +167,7 @@ class BackwardWorker {
     const int value_dim = problem_.value_dim;
 
     // S^T = K Q^T and dP^T = V dO^T
-    ScoreTile<Real> tile{scores_, count, queries};
+    ScoreTile<Real> tile{scores_, count, queries, static_cast<Real>(problem_.scale)};
     engine_.multiply(
         {k_.rows_from(keys.begin), panel.q_columns, scores_, count, queries, engine_.words(dim)});
     if (panel.group.has_few_rows()) redo_as_the_forward_did(panel, keys);
@@ -230,7 +233,8 @@ class BackwardWorker {
     lanes = {};
     std::ranges::fill(lanes.lse, kInfinity);
     group.for_each_row(panel.rows, [&](int i, int token, int head) {
-      const Real delta = scores_[i][i] - read_statistic<Real>(problem_.grad_lse, group, token, head);
+      const Real delta =
+          scores_[i][i] - read_statistic<Real>(problem_.grad_lse, group, token, head);
       write_statistic(problem_.delta, group, token, head, delta);
       // A row with no weights passes nothing on, not even the NaN that a merge makes of its dLSE.
       const auto lse = read_statistic<Real>(problem_.lse, group, token, head);
@@ -241,7 +245,8 @@ class BackwardWorker {
       lanes.delta[i] = delta;
       if (sink_terms_) {  // A sink is a key with no value: its dP is 0, so its dS is -P delta.
         const auto sink = static_cast<Real>(read_head_value(problem_.sinks, 0, head));
-        write_statistic(sink_terms_, group, token, head, -std::exp((sink - lse) - residual) * delta);
+        write_statistic(sink_terms_, group, token, head,
+                        -std::exp((sink - lse) - residual) * delta);
       }
     });
   }
@@ -254,7 +259,8 @@ class BackwardWorker {
   void store_key_sums(const Group& group, const KeySums<Real>& sums) {
     for (int key = 0; key < group.keys.length; key += kPanelRows) {
       const Interval keys{key, key + kPanelRows};
-      store(sums.k.from(key), problem_.scale, finder_.keys(problem_.grad_k, problem_.head_dim, group, keys));
+      store(sums.k.from(key), problem_.scale,
+            finder_.keys(problem_.grad_k, problem_.head_dim, group, keys));
       store(sums.v.from(key), problem_.dropout.keep_scale,
             finder_.keys(problem_.grad_v, problem_.value_dim, group, keys));
     }
@@ -274,7 +280,7 @@ class BackwardWorker {
   const Engine<Real>& engine_;
   const View& sink_terms_;  // Each row's share of its sink's gradient, if that is wanted.
   const BackwardSchedule& schedule_;
- TaskQueue& queue_;
+  TaskQueue& queue_;
   EngineLease lease_{engine_};
   Scratch scratch_;
   std::span<BackwardPanel<Real>> all_panels_;
@@ -333,7 +339,7 @@ void run_backward(const BackwardProblem& problem, const Engine<Real>& engine) {
     shared.push_back({{problem, engine, scratch, task.group}, std::vector<Progress>(task.tiles)});
   }
 
-  run_workers(schedule.threads(), schedule.tasks(), Deal::kInTurn, [&](TaskQueue& queue) {
+  run_workers(schedule.threads(), schedule.tasks(), schedule.deal(), [&](TaskQueue& queue) {
     BackwardWorker<Real>(problem, engine, sink_terms.view(), schedule, queue).run(shared);
   });
   sink_terms.write_sums();

@@ -28,7 +28,8 @@ class ForwardWorker {
       : problem_(problem),
         engine_(engine),
         parts_(parts),
-        schedule_(schedule), queue_(queue),
+        schedule_(schedule),
+        queue_(queue),
         all_panels_(scratch_.take<ForwardPanel<Real>>(schedule.max_panels()),
                     schedule.max_panels()) {
     for (auto& panel : all_panels_) {
@@ -87,25 +88,34 @@ class ForwardWorker {
 
   void step(ForwardPanel<Real>& panel, Interval keys) {
     if (keys.empty()) return;
-    ScoreTile<Real> tile{scores_, keys.size(), panel.rows.count};
-    engine_.multiply({.a = k_.rows_from(keys.begin),  // S^T = K Q^T
-                      .b = panel.q,
-                      .c = scores_,
-                      .rows = tile.keys,
-                      .columns = tile.queries,
-                      .depth = engine_.words(problem_.head_dim),
-                      .upcoming = prefetcher_.upcoming()});
+    ScoreTile<Real> tile{scores_, keys.size(), panel.rows.count, static_cast<Real>(problem_.scale)};
+    const DropoutTile dropout = tickets_.tile(panel, keys);
+    // S^T = K Q^T
+    const Product<Real> scores{.a = k_.rows_from(keys.begin),
+                               .b = panel.q,
+                               .c = scores_,
+                               .rows = tile.keys,
+                               .columns = tile.queries,
+                               .depth = engine_.words(problem_.head_dim),
+                               .upcoming = prefetcher_.upcoming()};
+    // O^T = O^T diag(rescale) + V^T P^T
+    const Product<Real> outputs{.a = v_.transposed_from(keys.begin),
+                                .b = {scores_.data, scores_.stride * engine_.per_word},
+                                .c = panel.o,
+                                .rows = problem_.value_dim,
+                                .columns = tile.queries,
+                                .depth = engine_.words(tile.keys),
+                                .accumulate = true,
+                                .rescale = panel.softmax.rescale,
+                                .upcoming = prefetcher_.upcoming()};
+    if (engine_.overlapped_step && !panel.needs_transform(problem_, keys) &&
+        engine_.overlapped_step(scores, tile, dropout, panel.softmax, outputs)) {
+      return;
+    }
+    engine_.multiply(scores);
     panel.score(problem_, engine_, keys, tile);
-    engine_.softmax(tile, tickets_.tile(panel, keys), panel.softmax);
-    engine_.multiply({.a = v_.transposed_from(keys.begin),  // O^T = O^T diag(rescale) + V^T P^T
-                      .b = {scores_.data, scores_.stride * engine_.per_word},
-                      .c = panel.o,
-                      .rows = problem_.value_dim,
-                      .columns = tile.queries,
-                      .depth = engine_.words(tile.keys),
-                      .accumulate = true,
-                      .rescale = panel.softmax.rescale,
-                      .upcoming = prefetcher_.upcoming()});
+    engine_.softmax(tile, dropout, panel.softmax);
+    engine_.multiply(outputs);
   }
 
   // The same steps for few rows. Neighbouring heads usually share pages of K and V, so each panel
@@ -144,7 +154,8 @@ class ForwardWorker {
   void decode_step(ForwardPanel<Real>& panel, Interval keys, const Rows& next_keys) {
     const Kernels<Real>& plain = engine_.plain;
     const Rows values = v_in_place_.find(panel.group, keys);
-    ScoreTile<Real> tile{few_scores_, keys.size(), panel.rows.count};
+    ScoreTile<Real> tile{few_scores_, keys.size(), panel.rows.count,
+                         static_cast<Real>(problem_.scale)};
     plain.few_scores(panel.q, k_in_place_.find(panel.group, keys), tile, values);
     panel.score(problem_, plain, keys, tile);
     plain.softmax(tile, tickets_.tile(panel, keys), panel.softmax);
@@ -180,7 +191,7 @@ class ForwardWorker {
   const Engine<Real>& engine_;
   const Parts<Real>& parts_;
   const ForwardSchedule& schedule_;
- TaskQueue& queue_;
+  TaskQueue& queue_;
   EngineLease lease_{engine_};
   Scratch scratch_;
   std::span<ForwardPanel<Real>> all_panels_;

@@ -128,7 +128,7 @@ class KeysInPlace {
     const Rows rows = finder_.keys(view_, dim_, group, keys);
     if (!copy_.data) return rows;
     plain_.pack_rows(rows, rows.count, copy_);
-    
+
     return {copy_starts_, rows.count, round_up(dim_, kMaxLanes), 1, kRealType<Real>};
   }
 

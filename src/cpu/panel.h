@@ -55,22 +55,23 @@ struct Panel {
     });
   }
 
-  // From dot products with `keys` to scores. With only a positive scale to apply, that is left to
-  // the softmax, which saves a pass.
+  // With only a positive scale to apply, that is left to the softmax, which saves a pass.
+  bool needs_transform(const Problem& problem, Interval keys) const {
+    return !keys_of_all.contains(keys) || problem.alibi_slopes || problem.softcap > 0 ||
+           static_cast<Real>(problem.scale) <= 0;
+  }
+
+  // From dot products with `keys` to scores.
   void score(const Problem& problem, const Kernels<Real>& kernels, Interval keys,
              ScoreTile<Real>& tile, Matrix<Real> cap_slopes = {}) const {
-    tile.scale = static_cast<Real>(problem.scale);
-    const ScoreTransform<Real> steps{
-        .lanes = &lanes,
-        .first_key = keys.begin,
-        .first_key_position = group.visibility.key_position(keys.begin),
-        .softcap = static_cast<Real>(problem.softcap),
-        .alibi = static_cast<bool>(problem.alibi_slopes),
-        .mask = !keys_of_all.contains(keys),
-        .cap_slopes = cap_slopes};
-    if (steps.mask || steps.alibi || steps.softcap > 0 || tile.scale <= 0) {
-      kernels.transform(tile, steps);
-    }
+    if (!needs_transform(problem, keys)) return;
+    kernels.transform(tile, {.lanes = &lanes,
+                             .first_key = keys.begin,
+                             .first_key_position = group.visibility.key_position(keys.begin),
+                             .softcap = static_cast<Real>(problem.softcap),
+                             .alibi = static_cast<bool>(problem.alibi_slopes),
+                             .mask = !keys_of_all.contains(keys),
+                             .cap_slopes = cap_slopes});
   }
 };
 

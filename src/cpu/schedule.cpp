@@ -7,8 +7,6 @@
 #include <numeric>
 #include <utility>
 
-
-
 namespace tilewise::cpu {
 namespace {
 
@@ -24,12 +22,16 @@ i64 second_level_cache_bytes() {
   return i64{512} << 10;
 }
 
+bool is_ragged(const Problem& problem) { return problem.queries.ragged() || problem.keys.ragged(); }
+
 i64 panels_of(const Group& group) { return ceil_div<i64>(group.rows(), kPanelRows); }
 
-// Multiply-adds in the forward, judged by the middle query. Moving a row counts as a few pairs.
+// Multiply-adds in the forward, judged by three queries. Moving a row counts as a few pairs.
 double work_of(const Problem& problem, const Group& group) {
   constexpr double kPairsPerRow = 16;
-  const double keys = group.visibility.keys_of(group.queries.length / 2).size();
+  const int last = group.queries.length - 1;
+  const auto seen_by = [&](int query) { return group.visibility.keys_of(query).size(); };
+  const double keys = (seen_by(0) + 2.0 * seen_by(last / 2) + seen_by(last)) / 4;
   const auto rows = static_cast<double>(group.rows());
   return (rows * keys + kPairsPerRow * (rows + keys)) * (problem.head_dim + problem.value_dim);
 }
@@ -96,8 +98,7 @@ ForwardSchedule::ForwardSchedule(const Problem& problem, int max_panels)
 }
 
 Deal ForwardSchedule::deal() const {
-  const bool ragged = problem_.queries.ragged() || problem_.keys.ragged();
-  return ragged || problem_.mask.hides_keys() ? Deal::kInTurn : Deal::kInRuns;
+  return is_ragged(problem_) || problem_.mask.hides_keys() ? Deal::kInTurn : Deal::kInRuns;
 }
 
 // The last tiles go first: under a causal mask they are the longest.
@@ -176,6 +177,12 @@ BackwardSchedule::BackwardSchedule(const Problem& problem, int max_panels)
       if (tile < shared_groups_[i].tiles) shared_tiles_.push_back({i, tile});
     }
   }
+}
+
+// Where equal groups come out even, dealing in turn keeps each on one thread unless that lags.
+Deal BackwardSchedule::deal() const {
+  return is_ragged(problem_) || shared_groups_.size() % threads_ != 0 ? Deal::kOnDemand
+                                                                      : Deal::kInTurn;
 }
 
 // A group with no rows still has a tile, which writes its keys' zeros.

@@ -32,14 +32,12 @@ struct SplitGroup {
 
 class ForwardSchedule {
  public:
-  
-
   ForwardSchedule(const Problem& problem, int max_panels);
 
   int threads() const { return threads_; }
   int max_panels() const { return max_panels_; }
   i64 tasks() const { return tasks_; }
- Deal deal() const;
+  Deal deal() const;
   ForwardTask task(i64 index) const;
 
   i64 parts() const { return parts_; }
@@ -84,13 +82,12 @@ struct BackwardTask {
 // of their tiles is a task, which comes after that of the tile before.
 class BackwardSchedule {
  public:
-  
-
   BackwardSchedule(const Problem& problem, int max_panels);
 
   int threads() const { return threads_; }
   int max_panels() const { return max_panels_; }
   i64 tasks() const { return whole_groups_ + std::ssize(shared_tiles_); }
+  Deal deal() const;
   BackwardTask task(i64 index) const;
 
   // One task for each, spanning all its tiles.

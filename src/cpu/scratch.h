@@ -40,7 +40,7 @@ class Scratch {
     return {take<T>(round_up<i64>(rows, kMaxLanes) * stride), stride};
   }
 
-private:
+ private:
   struct Free {
     void operator()(std::byte* block) const;
   };

@@ -74,15 +74,21 @@ TaskQueue::TaskQueue(Shared& shared, int thread, int threads)
 
 std::optional<i64> TaskQueue::dealt(int thread, i64 place) const {
   const i64 tasks = shared_.tasks;
-  const bool in_turn = shared_.deal == Deal::kInTurn;
-  const i64 task = in_turn ? place * threads_ + thread : tasks * thread / threads_ + place;
-  const i64 end = in_turn ? tasks : tasks * (thread + 1) / threads_;
-  return task < end ? std::optional(task) : std::nullopt;
+  if (shared_.deal == Deal::kInRuns) {
+    const i64 task = tasks * thread / threads_ + place;
+    return task < tasks * (thread + 1) / threads_ ? std::optional(task) : std::nullopt;
+  }
+  const i64 task = place * threads_ + thread;
+  return task < tasks ? std::optional(task) : std::nullopt;
 }
 
 std::optional<i64> TaskQueue::take() {
   if (!std::exchange(started_, true)) return dealt(thread_, 0);
   if (shared_.tasks == threads_ || shared_.failed) return {};
+  if (shared_.deal == Deal::kOnDemand) {
+    const i64 task = threads_ - 1 + shared_.hands[0].next.fetch_add(1, std::memory_order_relaxed);
+    return task < shared_.tasks ? std::optional(task) : std::nullopt;
+  }
   for (; emptied_ < threads_; ++emptied_) {
     const int owner = (thread_ + emptied_) % threads_;
     std::atomic<i64>& next = shared_.hands[owner].next;
@@ -93,6 +99,7 @@ std::optional<i64> TaskQueue::take() {
 }
 
 std::optional<i64> TaskQueue::peek() const {
+  if (shared_.deal == Deal::kOnDemand) return {};
   return dealt(thread_, shared_.hands[thread_].next.load(std::memory_order_relaxed));
 }
 

@@ -15,6 +15,10 @@ struct Bfloat16Pairs : Avx512Floats<V> {
   using typename Avx512Floats<V>::Halves;
   static constexpr int kPerWord = 2;
 
+  static bool all_below(Vec x, float bound) {
+    return _mm512_cmplt_ps_mask(x, V::splat(bound)) == 0xffff;
+  }
+
   static Vec multiply_add(Vec a, Vec b, Vec c) {
     return _mm512_dpbf16_ps(c, V::template as<__m512bh>(a), V::template as<__m512bh>(b));
   }

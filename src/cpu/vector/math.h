@@ -44,9 +44,13 @@ TILEWISE_INLINE typename V::Vec exp2_fraction(typename V::Vec f) {
 
 // 0 at -infinity, and NaN at NaN.
 template <class V>
+TILEWISE_INLINE typename V::Vec exp2(typename V::Vec t) {
+  return V::exp2_by(t, [](typename V::Vec f) { return exp2_fraction<V>(f); });
+}
+
+template <class V>
 TILEWISE_INLINE typename V::Vec exp(typename V::Vec x) {
-  return V::exp2_by(x * std::numbers::log2e_v<typename V::Real>,
-                    [](typename V::Vec f) { return exp2_fraction<V>(f); });
+  return exp2<V>(x * std::numbers::log2e_v<typename V::Real>);
 }
 
 // tanh |x| = g / (g + 2), where g = e^(2|x|) - 1 comes from the series while it is small.

@@ -1,7 +1,4 @@
 // What happens to a tile between the products: score transforms, the softmax, and its gradient.
-//
-// A score is rounded before anything is subtracted from it, in the forward and the backward alike.
-// Fusing the two would leave a residue that overflows the exponential when scores are huge.
 #pragma once
 
 #include "cpu/kernels.h"
@@ -65,6 +62,25 @@ class DropoutLanes {
   Bits queries_ = {};
 };
 
+// Calls visit(weigh), where weigh(x) = exp((x scale - reference) - residual).
+//
+// The score is rounded before anything is subtracted from it, in the forward and the backward
+// alike: fusing the two leaves a residue that overflows the exponential when scores are huge.
+// Beside a modest reference that residue is a few millionths, which a bfloat16 weight cannot show.
+template <class V, class Visit>
+TILEWISE_INLINE void with_weigher(typename V::Real scale, typename V::Vec reference,
+                                  typename V::Vec residual, Visit visit) {
+  using Vec = typename V::Vec;
+  if constexpr (V::kPerWord > 1) {
+    if (scale < 0x1p64F && V::all_below(V::max(-reference, reference), 32)) {
+      const Vec factor = V::splat(scale * std::numbers::log2e_v<float>);
+      const Vec shift = (reference + residual) * -std::numbers::log2e_v<float>;
+      return visit([=](Vec x) { return exp2<V>(V::fma(x, factor, shift)); });
+    }
+  }
+  visit([=](Vec x) { return exp<V>((x * scale - reference) - residual); });
+}
+
 // NaN is passed over here, and reaches the sum by itself.
 template <class V>
 TILEWISE_INLINE typename V::Vec column_max(Matrix<typename V::Real> values, int keys) {
@@ -80,27 +96,30 @@ TILEWISE_INLINE typename V::Vec column_max(Matrix<typename V::Real> values, int 
 }
 
 // m' = max(m, rowmax S);  P = exp(S - m');  l' = exp(m - m') l + rowsum P.  The scale is positive.
-template <class V>
-void softmax(const ScoreTile<typename V::Real>& tile, const DropoutTile& dropout_tile,
-             SoftmaxLanes<typename V::Real>& lanes) {
+// This does one vector of queries, and calls `meanwhile` once for each row of words.
+template <class V, class Meanwhile>
+TILEWISE_INLINE void softmax_column(const ScoreTile<typename V::Real>& tile,
+                                    const DropoutTile& dropout_tile,
+                                    SoftmaxLanes<typename V::Real>& lanes, int lane,
+                                    Meanwhile&& meanwhile) {
   using Vec = typename V::Vec;
   const int keys = tile.keys;
-  const Vec scale = V::splat(tile.scale);
-  for (int lane = 0; lane < tile.queries; lane += V::kLanes) {
-    const auto values = tile.values.from(0, lane);
-    const DropoutLanes<V> dropout(dropout_tile, lane);
-    const Vec old_max = V::load(lanes.max + lane);
-    const Vec tile_max = column_max<V>(values, keys) * scale;
-    const Vec new_max = tile_max > old_max + V::kMaxSlack ? tile_max : old_max;
-    const Vec reference = new_max == -V::kInfinity ? Vec{} : new_max;
+  const auto values = tile.values.from(0, lane);
+  const DropoutLanes<V> dropout(dropout_tile, lane);
+  const Vec old_max = V::load(lanes.max + lane);
+  const Vec tile_max = column_max<V>(values, keys) * tile.scale;
+  const Vec new_max = tile_max > old_max + V::kMaxSlack ? tile_max : old_max;
+  const Vec reference = new_max == -V::kInfinity ? Vec{} : new_max;
 
-    Vec sum = {};
-    Vec rounded_sum = {};
+  Vec sum = {};
+  Vec rounded_sum = {};
+  with_weigher<V>(tile.scale, reference, Vec{}, [&](auto weigh) TILEWISE_INLINE_LAMBDA {
     for (int key = 0; key < keys; key += V::kPerWord) {
+      meanwhile();
       Vec weights[V::kPerWord];
       TILEWISE_UNROLL
       for (int i = 0; i < V::kPerWord; ++i) {
-        weights[i] = exp<V>(V::load(values[key + i]) * scale - reference);
+        weights[i] = weigh(V::load(values[key + i]));
         sum += weights[i];
       }
       Vec words = V::words_across(weights);
@@ -112,51 +131,62 @@ void softmax(const ScoreTile<typename V::Real>& tile, const DropoutTile& dropout
       }
       V::store(values[key], words);
     }
+  });
 
-    const Vec rescale = exp<V>(old_max - reference);
-    V::store(lanes.max + lane, new_max);
-    V::store(lanes.rescale + lane, rescale);
-    V::store(lanes.sum + lane, V::fma(V::load(lanes.sum + lane), rescale, sum));
-    V::store(lanes.rounded_sum + lane,
-             V::fma(V::load(lanes.rounded_sum + lane), rescale, rounded_sum));
+  const Vec rescale = exp<V>(old_max - reference);
+  V::store(lanes.max + lane, new_max);
+  V::store(lanes.rescale + lane, rescale);
+  V::store(lanes.sum + lane, V::fma(V::load(lanes.sum + lane), rescale, sum));
+  V::store(lanes.rounded_sum + lane,
+           V::fma(V::load(lanes.rounded_sum + lane), rescale, rounded_sum));
+}
+
+template <class V>
+void softmax(const ScoreTile<typename V::Real>& tile, const DropoutTile& dropout,
+             SoftmaxLanes<typename V::Real>& lanes) {
+  for (int lane = 0; lane < tile.queries; lane += V::kLanes) {
+    softmax_column<V>(tile, dropout, lanes, lane, [] {});
   }
 }
 
 // P = exp(S - lse);  dS = P (dP - delta).  P leaves with dropout's zeros but without its scale.
 template <class V>
-void gradients(const GradientTile<typename V::Real>& tile, const DropoutTile& dropout_tile) {
+void gradients(const GradientTile<typename V::Real>& given, const DropoutTile& dropout_tile) {
   using Vec = typename V::Vec;
-  const auto [scores, grad_weights, cap_slopes, lanes, grad_scores_right] = tile;
-  const Vec scale = V::splat(scores.scale);
+  const auto tile = given;  // A copy, which no store can alias.
+  const auto scores = tile.scores.values;
   const Vec keep_scale = V::splat(static_cast<typename V::Real>(dropout_tile.rule.keep_scale));
-  for (int lane = 0; lane < scores.queries; lane += V::kLanes) {
+  for (int lane = 0; lane < tile.scores.queries; lane += V::kLanes) {
     const DropoutLanes<V> dropout(dropout_tile, lane);
-    const Vec lse = V::load(lanes->lse + lane);
-    const Vec residual = V::load(lanes->lse_residual + lane);
-    const Vec delta = V::load(lanes->delta + lane);
-    for (int first = 0; first < scores.keys; first += V::kPerWord) {
-      Vec grad_scores[V::kPerWord];
-      TILEWISE_UNROLL
-      for (int i = 0; i < V::kPerWord; ++i) {
-        const int key = first + i;
-        const Vec weight = exp<V>((V::load(scores.values[key] + lane) * scale - lse) - residual);
-        Vec kept = weight;
-        Vec grad_weight = V::load(grad_weights[key] + lane);
-        if (dropout) [[unlikely]] {
-          kept = dropout.apply(key, weight);
-          grad_weight = dropout.apply(key, grad_weight * keep_scale);
+    const Vec lse = V::load(tile.lanes->lse + lane);
+    const Vec residual = V::load(tile.lanes->lse_residual + lane);
+    const Vec delta = V::load(tile.lanes->delta + lane);
+    with_weigher<V>(tile.scores.scale, lse, residual, [&](auto weigh) TILEWISE_INLINE_LAMBDA {
+      for (int first = 0; first < tile.scores.keys; first += V::kPerWord) {
+        Vec grad_scores[V::kPerWord];
+        TILEWISE_UNROLL
+        for (int i = 0; i < V::kPerWord; ++i) {
+          const int key = first + i;
+          const Vec weight = weigh(V::load(scores[key] + lane));
+          Vec kept = weight;
+          Vec grad_weight = V::load(tile.grad_weights[key] + lane);
+          if (dropout) [[unlikely]] {
+            kept = dropout.apply(key, weight);
+            grad_weight = dropout.apply(key, grad_weight * keep_scale);
+          }
+          grad_scores[i] = weight * (grad_weight - delta);
+          if (tile.cap_slopes.data) [[unlikely]] {
+            grad_scores[i] *= V::load(tile.cap_slopes[key] + lane);
+          }
+          V::store_along(scores[key], lane, kept);
+          V::store_along(tile.grad_weights[key], lane, grad_scores[i]);
         }
-        grad_scores[i] = weight * (grad_weight - delta);
-        if (cap_slopes.data) [[unlikely]] {
-          grad_scores[i] *= V::load(cap_slopes[key] + lane);
+        if constexpr (V::kPerWord > 1) {
+          V::store(tile.grad_scores_right[first / V::kPerWord] + lane,
+                   V::words_across(grad_scores));
         }
-        V::store_along(scores.values[key], lane, kept);
-        V::store_along(grad_weights[key], lane, grad_scores[i]);
       }
-      if constexpr (V::kPerWord > 1) {
-        V::store(grad_scores_right[first / V::kPerWord] + lane, V::words_across(grad_scores));
-      }
-    }
+    });
   }
 }
 

@@ -16,9 +16,11 @@
 // Loops over registers must be unrolled, and their helpers inlined, or the registers become memory.
 #ifdef __SANITIZE_ADDRESS__  // With every access checked, that would take minutes to compile.
 #define TILEWISE_INLINE inline
+#define TILEWISE_INLINE_LAMBDA
 #define TILEWISE_UNROLL
 #else
 #define TILEWISE_INLINE [[gnu::always_inline]] inline
+#define TILEWISE_INLINE_LAMBDA __attribute__((always_inline))
 #define TILEWISE_UNROLL _Pragma("GCC unroll 16")
 #endif
 

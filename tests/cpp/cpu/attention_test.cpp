@@ -89,6 +89,21 @@ TEST(Cpu, RandomCombinationsOfAllOptions) {
   std::cout << "ran " << random_cases() << " cases\n";
 }
 
+// Unmasked tiles of usual sizes, which AMX overlaps. A large scale makes their maxima move.
+TEST(Cpu, WholeTiles) {
+  for (const int dim : {32, 96}) {
+    for (const double scale : {0.1, 1.0}) {
+      expect_right(Call({.dtype = kBFloat16,
+                         .queries = {64},
+                         .keys = {288},
+                         .head_dim = dim,
+                         .value_dim = dim,
+                         .scale = scale,
+                         .dropout = dim == 32 ? 0.2 : 0}));
+    }
+  }
+}
+
 TEST(Cpu, EmptyAxes) {
   for (const Packing packing : {Packing::kDense, Packing::kPacked}) {
     expect_right(Call({.queries = {}, .keys = {}, .packing = packing, .sinks = true}));
@@ -118,9 +133,9 @@ TEST(Cpu, BitsDoNotDependOnThreads) {
        .mask = kCausal,
        .sinks = true},
       {.queries = {400}, .keys = {150}, .mask = {.left = 20, .bottom_right = false}},
-{.queries = {400}, .keys = {150}, .key_heads = 5, .mask = kCausal},
-{.queries = {300}, .keys = {130}, .key_heads = 2},
-{.queries = {1}, .keys = {1100}, .key_heads = 5, .group_size = 4},
+      {.queries = {400}, .keys = {150}, .key_heads = 5, .mask = kCausal},
+      {.queries = {300}, .keys = {130}, .key_heads = 2},
+      {.queries = {1}, .keys = {1100}, .key_heads = 5, .group_size = 4},
       {.queries = {12}, .keys = {2500}, .group_size = 2, .mask = kCausal}};
   for (Settings settings : cases) {
     for (const DType dtype : {kBFloat16, DType::kFloat32}) {
@@ -296,7 +311,7 @@ TEST(Cpu, AWorkersExceptionReachesTheCaller) {
 
 TEST(Cpu, EveryTaskIsTakenOnce) {
   omp_set_num_threads(4);
-  for (const auto deal : {cpu::Deal::kInRuns, cpu::Deal::kInTurn}) {
+  for (const auto deal : {cpu::Deal::kInRuns, cpu::Deal::kInTurn, cpu::Deal::kOnDemand}) {
     for (const int threads : {1, 3, 6}) {  // The last asks for more than it gets.
       for (int tasks = 0; tasks < 20; ++tasks) {
         std::vector<std::atomic<int>> takers(tasks);
