@@ -79,6 +79,8 @@ format: $(call needs,lint)
 clean:
 	rm -rf $(BUILD) python/tilewise/_core.*.so
 
+include tests/cpp/cpu/cpu.mk
+
 .venv/installed-pip:
 	python3 -m venv .venv
 	"$(PYTHON)" -m pip install --quiet "pip>=25.1"

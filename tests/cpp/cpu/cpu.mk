@@ -10,8 +10,8 @@ test-sanitizers: $(call needs,build)
 	$(call cpu_tests,sanitizers,-DSANITIZE=ON -DCMAKE_CXX_FLAGS=-O1)
 
 # Needs Debian's or Ubuntu's g++-aarch64-linux-gnu, qemu-user and googletest.
-# qemu-user cannot start a thread after a fork.
-test-neon: export GTEST_FILTER = -Cpu.RunsInAForkedChild
+# qemu-user cannot start a thread after a fork, and the sweep of thread counts is slow there.
+test-neon: export GTEST_FILTER = -Cpu.RunsInAForkedChild:Cpu.BitsDoNotDependOnThreads
 test-neon: $(call needs,build)
 	$(call cpu_tests,neon,-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 	  -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_CXX_FLAGS=-O1 \

@@ -19,7 +19,7 @@ class Reference {
  private:
   struct Expected {
     Expected() = default;
-    Expected(std::array<int, 4> of_shape, double initial = 0);
+    explicit Expected(std::array<int, 4> of_shape, double initial = 0);
     i64 place(Index i) const;
     void add(Index index, double term, double error);
 
