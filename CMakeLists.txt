@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.24...4.0)
-project(tilewise VERSION 0.1.0 LANGUAGES CXX)
+file(STRINGS pyproject.toml version REGEX "^version = ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
+project(tilewise VERSION ${version} LANGUAGES CXX)
 
 set(for_wheel OFF)
 set(standalone OFF)

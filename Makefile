@@ -43,7 +43,7 @@ bench: build
 
 test: test-cpp test-python
 
-test-cpp: $(call needs,build)
+test-cpp: $(call needs,build run)
 	$(configure) -DTILEWISE_TESTS=ON
 	cmake --build $(BUILD) -j $(JOBS)
 	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure

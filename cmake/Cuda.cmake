@@ -10,6 +10,7 @@ if(TILEWISE_PYTHON AND Python_EXECUTABLE)
     list(APPEND cuda_hints ${folder}/cuda_runtime ${folder}/cuda_nvrtc ${folder}/cu13)
   endforeach()
 endif()
+list(TRANSFORM cuda_hints APPEND /lib OUTPUT_VARIABLE wheel_libraries)
 list(APPEND cuda_hints
   ${CUDAToolkit_ROOT} $ENV{CUDA_HOME} $ENV{CUDA_PATH} /usr/local/cuda /opt/cuda)
 

@@ -20,6 +20,9 @@ if(NOT TARGET GTest::gmock)
 endif()
 find_package(OpenMP REQUIRED)
 
+# With no toolkit, the tests find NVRTC in the wheels that PyTorch brought.
+list(APPEND CMAKE_BUILD_RPATH ${wheel_libraries})
+
 function(add_test_program name)
   add_executable(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE
