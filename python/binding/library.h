@@ -49,7 +49,7 @@ class Torch final : public Library {
   nb::object tensor_type_, parameter_type_;
   nb::object is_grad_enabled_, dispatch_modes_, has_transforms_, is_jit_tracing_, forward_ad_;
   nb::object is_neg_, new_empty_, int32_;
-  nb::object requires_grad_name_, is_meta_name_, dual_level_name_;
+  nb::object requires_grad_name_, dual_level_name_;
   const ExchangeApi& exchange_;
 };
 

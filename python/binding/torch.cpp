@@ -24,7 +24,6 @@ Torch::Torch(nb::handle torch)
       new_empty_(tensor_type_.attr("new_empty")),
       int32_(torch.attr("int32")),
       requires_grad_name_(interned("requires_grad")),
-      is_meta_name_(interned("is_meta")),
       dual_level_name_(interned("_current_level")),
       exchange_(exchange_api_of(tensor_type_)) {}
 
@@ -70,8 +69,14 @@ bool Torch::is_tensor(nb::handle object) const {
 
 // Whether the tensor's values are what its pointer and strides say.
 bool Torch::is_plain_memory(nb::handle tensor) const {
-  return (tensor.type().is(tensor_type_) || tensor.type().is(parameter_type_)) &&
-         !is_true(nb::getattr(tensor, is_meta_name_)) && !is_true(is_neg_(tensor));
+  if (!tensor.type().is(tensor_type_) && !tensor.type().is(parameter_type_)) return false;
+  nb::dlpack::dltensor description;
+  if (exchange_.describe(tensor.ptr(), &description) != 0) {  // A transform's wrapper.
+    PyErr_Clear();
+    return false;
+  }
+  // Meta tensors and symbolic zeros have no pointer.
+  return description.data != nullptr && !is_true(is_neg_(tensor));
 }
 
 // Whether a mode, a transform, a tracer or forward-mode differentiation has to see the call.

@@ -66,27 +66,27 @@ def attention(
         spare_multiprocessors: How many to leave free, for communication kernels.
     """
     left, right = _bounds(window)
-    options = Options(
-        scale=scale,
-        causal=causal,
-        window_left=left,
-        window_right=right,
-        softcap=softcap,
-        dropout_p=dropout_p,
-        align=align,
-        chunk=chunk,
-        query_offset=query_offset,
-        key_offset=key_offset,
-        head_offset=head_offset,
-        spare_multiprocessors=spare_multiprocessors,
-        heads_first=heads_first,
-        sinks=sinks,
-        alibi_slopes=alibi_slopes,
-        dropout_seed=dropout_seed,
-        cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_k=cu_seqlens_k,
-        seqused_q=seqused_q,
-        seqused_k=seqused_k,
+    options = Options(  # By position: keywords would add a tenth to a small GPU call.
+        scale,
+        causal,
+        left,
+        right,
+        softcap,
+        dropout_p,
+        align,
+        chunk,
+        query_offset,
+        key_offset,
+        head_offset,
+        spare_multiprocessors,
+        heads_first,
+        sinks,
+        alibi_slopes,
+        dropout_seed,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        seqused_q,
+        seqused_k,
     )
     out, lse = _front_end(q).attention(q, k, v, options, return_lse)
     return (out, lse) if return_lse else out

@@ -114,7 +114,7 @@ def restride(x, strides):
     return x
 
 
-def random_case(seed, longest, dropout=False, softcap=False, **fixed):
+def random_case(seed, longest, dropout=False, softcap=False, any_scale=False, **fixed):
     """Random in everything that needs no new GPU kernel."""
     pick = random.Random(seed)
 
@@ -132,7 +132,7 @@ def random_case(seed, longest, dropout=False, softcap=False, **fixed):
         "align": (0.3, "top_left"),
         "window": (0.4, (reach(), reach())),
         "chunk": (0.2, pick.choice([1, 7, 64, 100, 128])),
-        "scale": (0.3, pick.choice([0.05, 0.2, -0.1])),
+        "scale": (0.3, pick.choice([0.05, 0.2, -0.1 if any_scale else 0.1])),
         "query_offset": (0.15, pick.randint(1, 150)),
         "key_offset": (0.15, pick.randint(1, 150)),
         "spare_multiprocessors": (0.15, pick.choice([8, 128, 1000])),

@@ -20,6 +20,7 @@ FEATURE_SETS = [set_ for count in range(5) for set_ in itertools.combinations(FE
 
 def random_cases(device, count, first_seed, **fixed):
     count, longest = (count, 150) if device == "cpu" else (2 * count, 700)
+    fixed["any_scale"] = device == "cpu" or {"sinks", "alibi"} <= fixed.keys()  # A kernel more.
     return [random_case(first_seed + i, longest, **fixed) for i in range(count)]
 
 

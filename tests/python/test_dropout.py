@@ -107,18 +107,28 @@ def test_checkpointing_replays_the_mask(device, reentrant):
     assert_one_mask({"out": out, "dv": v.grad})
 
 
-def test_compiled_recomputation_replays_the_mask(device):
-    def checkpointed(*qkv):
-        return checkpoint(dropped, *qkv, use_reentrant=False)
+@pytest.mark.parametrize(
+    ("device", "budget", "checkpointed"),
+    [
+        ("cpu", 1, True),
+        ("cpu", 0, False),
+        ("cpu", 0, True),
+        pytest.param("cuda", 0, False, marks=pytest.mark.gpu),
+    ],
+)
+def test_compiled_recomputation_replays_the_mask(device, budget, checkpointed):
+    def twice(*qkv):
+        first = checkpoint(dropped, *qkv, use_reentrant=False) if checkpointed else dropped(*qkv)
+        return first, dropped(*qkv).detach()
 
-    for attend, budget in ((dropped, 1), (dropped, 0), (checkpointed, 1), (checkpointed, 0)):
-        torch.compiler.reset()
-        compiled = torch.compile(attend, fullgraph=True)
-        problem = identity_problem(device)
-        with torch._functorch.config.patch(activation_memory_budget=budget):
-            first, second = (checks.differentiate(compiled, *problem) for _ in range(2))
-        assert_one_mask(first)
-        assert not torch.equal(first["out"] != 0, second["out"] != 0)
+    torch.compiler.reset()
+    compiled, problem = torch.compile(twice, fullgraph=True), identity_problem(device)
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        steps = [checks.differentiate(compiled, *problem) for _ in range(2)]
+    for step in steps:
+        assert_one_mask(step)
+    masks = [output != 0 for step in steps for output in list(step.values())[:2]]
+    assert len(torch.stack(masks).unique(dim=0)) == 4
 
 
 @pytest.mark.gpu

@@ -132,6 +132,20 @@ def test_jacobian():
     torch.testing.assert_close(torch.func.jacrev(checks.native, (0, 1, 2))(*qkv), expected)
 
 
+def test_vjp_and_batched_gradients():
+    q, k, v = random_qkv(dtype=torch.float64, shape=(1, 3, 2, 4))
+
+    def results(attend):
+        def of_q(q):
+            return attend(q, k, v)[0]
+
+        return torch.func.vjp(of_q, q)[1](v), torch.autograd.functional.jacobian(
+            of_q, q, vectorize=True
+        )
+
+    torch.testing.assert_close(results(checks.native), results(reference.attention))
+
+
 def test_autocast(device):
     q, k, v = random_qkv(device, torch.float32)
     with torch.autocast(device, torch.bfloat16):

@@ -65,13 +65,12 @@ def with_dropout_state(options: Options, q: Tensor) -> Options:
 
 
 def _draw_state(q: Tensor) -> Tensor:
-    def draw(like: Tensor) -> Tensor:
-        return torch.randint(2**62, (2,), device=like.device)
-
     if is_dynamo_compiling() and compiler_config.activation_memory_budget < 1:
-        # The compiler may then draw again in the backward, and only a checkpoint's draws replay.
-        return checkpoint(draw, q, use_reentrant=False)
-    return draw(q)
+        # The compiler may then draw again in the backward. Only a checkpoint's draws are replayed,
+        # and only if they are not randint, which Inductor replaces with a draw of its own.
+        state = q.new_empty(2, dtype=torch.int64)
+        return checkpoint(lambda x: torch.ops.aten.random.default(x), state, use_reentrant=False)
+    return torch.randint(2**62, (2,), device=q.device)
 
 
 def _autocast(x: Tensor) -> Tensor:
