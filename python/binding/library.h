@@ -41,6 +41,9 @@ class Torch final : public Library {
   // Items of `options` that are not tensors are skipped.
   Route route(const nb::tuple& tensors, const nb::tuple& options) const;
 
+  // An output for the commonest call, or None: q is contiguous and v has its head size.
+  nb::object new_common_output(nb::handle q_array, nb::handle v_array) const;
+
  private:
   bool is_tensor(nb::handle object) const;
   bool is_plain_memory(nb::handle tensor) const;
@@ -48,7 +51,7 @@ class Torch final : public Library {
 
   nb::object tensor_type_, parameter_type_;
   nb::object is_grad_enabled_, dispatch_modes_, has_transforms_, is_jit_tracing_, forward_ad_;
-  nb::object is_neg_, new_empty_, int32_;
+  nb::object is_neg_, empty_like_, new_empty_, int32_;
   nb::object requires_grad_name_, dual_level_name_;
   const ExchangeApi& exchange_;
 };

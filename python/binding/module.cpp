@@ -27,6 +27,17 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
+// The whole of a common call that wants only `out`, for the sake of host time. Any other call is
+// left to Python, and gets its route back.
+nb::object attend_or_route(const Torch& torch, nb::handle q, nb::handle k, nb::handle v,
+                           const nb::tuple& options) {
+  const Route route = torch.route(nb::make_tuple(q, k, v), options);
+  nb::object out = route == Route::kDirect ? torch.new_common_output(q, v) : nb::none();
+  if (out.is_none()) return nb::int_(static_cast<int>(route));
+  forward(torch, nb::make_tuple(q, k, v, out, nb::none(), nb::none()), options);
+  return out;
+}
+
 void wait_for_default_stream(int device) {
   const cuda::DeviceScope scope(device);
   cuda::check(cuda::driver().stream_synchronize(nullptr), "wait for the default stream");
@@ -46,6 +57,8 @@ void define(nb::module_& module) {
   nb::class_<Capsules, Library>(module, "Capsules").def(nb::init<std::uintptr_t, nb::callable>());
   nb::class_<Torch, Library>(module, "Torch")
       .def(nb::init<nb::handle>())
+      .def("attend_or_route", attend_or_route, nb::arg().none(), nb::arg().none(), nb::arg().none(),
+           nb::arg())
       .def("route", [](const Torch& torch, const nb::tuple& tensors, const nb::tuple& options) {
         return static_cast<int>(torch.route(tensors, options));
       });

@@ -21,6 +21,7 @@ Torch::Torch(nb::handle torch)
       is_jit_tracing_(torch.attr("_C").attr("_is_tracing")),
       forward_ad_(torch.attr("autograd").attr("forward_ad")),
       is_neg_(tensor_type_.attr("is_neg")),
+      empty_like_(torch.attr("empty_like")),
       new_empty_(tensor_type_.attr("new_empty")),
       int32_(torch.attr("int32")),
       requires_grad_name_(interned("requires_grad")),
@@ -61,6 +62,20 @@ Route Torch::route(const nb::tuple& tensors, const nb::tuple& options) const {
     }
   }
   return route;
+}
+
+nb::object Torch::new_common_output(nb::handle q_array, nb::handle v_array) const {
+  const Tensor q = view(q_array, "q");
+  const Tensor v = view(v_array, "v");
+  if (q.rank == 0 || q.rank != v.rank || q.shape[q.rank - 1] != v.shape[v.rank - 1]) {
+    return nb::none();
+  }
+  std::int64_t dense_stride = 1;
+  for (int axis = q.rank - 1; axis >= 0; --axis) {
+    if (q.shape[axis] != 1 && q.strides[axis] != dense_stride) return nb::none();
+    dense_stride *= q.shape[axis];
+  }
+  return empty_like_(q_array);
 }
 
 bool Torch::is_tensor(nb::handle object) const {

@@ -1,5 +1,6 @@
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 from tilewise._options import Options
 
@@ -16,6 +17,7 @@ class Capsules(Library):
 
 class Torch(Library):
     def __init__(self, torch: ModuleType, /) -> None: ...
+    def attend_or_route(self, q: object, k: object, v: object, options: Options, /) -> Any: ...
     def route(self, tensors: tuple[object, ...], options: Options, /) -> int: ...
 
 def version() -> str: ...

@@ -1,5 +1,12 @@
+import os
+
 import pytest
 import torch
+
+# Parallel test processes share the cores.
+torch.set_num_threads(
+    max(1, torch.get_num_threads() // int(os.getenv("PYTEST_XDIST_WORKER_COUNT", "1")))
+)
 
 
 def pytest_runtest_setup(item):

@@ -128,3 +128,5 @@ def test_the_module_rotates_q_and_k_but_not_v(scale_base):
 def test_tables_that_are_too_short_are_refused():
     with pytest.raises(ValueError, match="positions 15 to 20"):
         apply_rotary(torch.zeros(1, 6, 1, 8), COS, SIN, 15)
+    out = apply_rotary(torch.zeros(2, 6, 1, 8), COS, SIN, torch.tensor([15, -1]))
+    assert out[..., 0, 0].isnan().nonzero().tolist() == [[0, 5], [1, 0]]

@@ -97,9 +97,9 @@ def test_calls_keep_no_references():
 def test_gpu_memory_is_one_float32_dq_and_row_statistics(tokens):
     q, k, v, grad_out = torch.randn(4, 1, tokens, 1, 64, device="cuda", dtype=torch.bfloat16)
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     results = checks.differentiate(tilewise.attention, q, k, v, grad_out, window=(500, 0))
-    extra = torch.cuda.max_memory_allocated() - before - 4 * q.nbytes
+    extra = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - 4 * q.nbytes
     assert extra <= tokens * 4 * (64 + 8) + 2**20, f"{extra / tokens:.0f} bytes a token"
 
     # The last 500 rows' results depend only on the last 1000 tokens.
@@ -158,8 +158,8 @@ def test_two_streams_at_once():
 
 @pytest.mark.gpu
 def test_a_graph_replays_with_new_lengths():
-    """Nothing else uses this head size, so its kernels are also loaded during the capture."""
-    q, k, v = random_qkv("cuda", shape=(900, 4, 48))
+    """Nothing else uses this type and head size, so its kernels load during the capture."""
+    q, k, v = random_qkv("cuda", torch.float16, (900, 4, 48))
     offsets = torch.tensor([0, 300, 600, 900], device="cuda")
 
     def train():

@@ -22,7 +22,15 @@ def attend(
     """Return (out, lse). Unless it is asked for, lse may be None."""
     if options.dropout_p or options.dropout_seed is not None:
         options = with_dropout_state(options, q)
-    route = DISPATCHER if is_compiling() else LIBRARY.route((q, k, v), options)
+    if is_compiling():
+        route = DISPATCHER
+    elif return_lse:
+        route = LIBRARY.route((q, k, v), options)
+    else:
+        out_or_route = LIBRARY.attend_or_route(q, k, v, options)
+        if type(out_or_route) is not int:
+            return out_or_route, None
+        route = out_or_route
     if route == DIRECT:
         return _direct.forward(q, k, v, options, return_lse)[:2]
     if getattr(options.alibi_slopes, "requires_grad", False) and torch.is_grad_enabled():

@@ -57,15 +57,21 @@ def _rows(
     tokens = x.shape[-3]
     if cu_seqlens is not None:
         sequence, index, used = locate_rows(cu_seqlens, tokens)
-        position = (index + (offsets[sequence] if isinstance(offsets, Tensor) else offsets)) * used
+        position = index + (offsets[sequence] if isinstance(offsets, Tensor) else offsets)
         used = used[:, None]  # The other rows pass through.
-        return torch.where(used, cos[position], 1), torch.where(used, sin[position], 0)
+        return _look_up(cos, position).where(used, 1), _look_up(sin, position).where(used, 0)
     if isinstance(offsets, Tensor):
         position = offsets.reshape(-1, 1) + torch.arange(tokens, device=x.device)
-        return cos[position], sin[position]
+        return _look_up(cos, position), _look_up(sin, position)
     if not 0 <= offsets <= len(cos) - tokens:
         raise ValueError(
             f"apply_rotary: positions {offsets} to {offsets + tokens - 1} are needed, but cos and "
             f"sin have {len(cos)} rows."
         )
     return cos[offsets : offsets + tokens], sin[offsets : offsets + tokens]
+
+
+def _look_up(table: Tensor, position: Tensor) -> Tensor:
+    """NaN outside the table: raising would need a synchronisation, or would end the GPU context."""
+    inside = position.clamp(0, len(table) - 1)
+    return table[inside].where((inside == position).unsqueeze(-1), torch.nan)
