@@ -24,8 +24,11 @@ TILEWISE_INLINE typename V::Vec exp_slope(typename V::Vec x) {
   return sum;
 }
 
+// kCoarse is for weights that are about to become bfloat16.
+enum class Accuracy { kFull, kCoarse };
+
 // 2^f for f in [0, 1], and exactly 1 at 0. The float polynomials are minimax in relative error.
-template <class V>
+template <class V, Accuracy kAccuracy>
 TILEWISE_INLINE typename V::Vec exp2_fraction(typename V::Vec f) {
   const auto horner = [f](auto first, auto... rest) {
     auto sum = V::splat(first);
@@ -35,17 +38,17 @@ TILEWISE_INLINE typename V::Vec exp2_fraction(typename V::Vec f) {
   if constexpr (sizeof(typename V::Real) == 8) {
     const auto x = f * std::numbers::ln2;
     return V::fma(x, exp_slope<V>(x), V::splat(1));
-  } else if constexpr (V::kPerWord == 1) {  // Within 9e-8.
+  } else if constexpr (kAccuracy == Accuracy::kFull) {  // Within 9e-8.
     return horner(0.00186713045F, 0.00901702952F, 0.0557999137F, 0.24016445F, 0.693151312F, 1.F);
-  } else {  // Within 3e-6, for weights that are about to become bfloat16.
+  } else {  // Within 3e-6.
     return horner(0.0134266875F, 0.0522424689F, 0.241280207F, 0.693044845F, 1.F);
   }
 }
 
 // 0 at -infinity, and NaN at NaN.
-template <class V>
+template <class V, Accuracy kAccuracy = Accuracy::kFull>
 TILEWISE_INLINE typename V::Vec exp2(typename V::Vec t) {
-  return V::exp2_by(t, [](typename V::Vec f) { return exp2_fraction<V>(f); });
+  return V::exp2_by(t, [](typename V::Vec f) { return exp2_fraction<V, kAccuracy>(f); });
 }
 
 template <class V>

@@ -79,9 +79,20 @@ void multiply_from(const Product<typename V::Real>& product, int column) {
   if constexpr (kVectors > 1) multiply_from<V, kVectors - 1>(product, column);
 }
 
+// A deep product goes in slices: the error of one long chain of additions grows with its length,
+// and a slice of B stays in the first-level cache.
 template <class V>
 void multiply(const Product<typename V::Real>& product) {
-  multiply_from<V>(product, 0);
+  constexpr int kSlice = 128;
+  auto slice = product;
+  for (int word = 0; word == 0 || word < product.depth; word += kSlice) {
+    slice.a.data = product.a.data + word * product.a.depth_stride;
+    slice.b = product.b.from(word);
+    slice.depth = lesser(kSlice, product.depth - word);
+    multiply_from<V>(slice, 0);
+    slice.accumulate = true;
+    slice.rescale = nullptr;
+  }
 }
 
 }  // namespace tilewise::cpu

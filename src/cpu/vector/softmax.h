@@ -75,7 +75,7 @@ TILEWISE_INLINE void with_weigher(typename V::Real scale, typename V::Vec refere
     if (scale < 0x1p64F && V::all_below(V::max(-reference, reference), 32)) {
       const Vec factor = V::splat(scale * std::numbers::log2e_v<float>);
       const Vec shift = (reference + residual) * -std::numbers::log2e_v<float>;
-      return visit([=](Vec x) { return exp2<V>(V::fma(x, factor, shift)); });
+      return visit([=](Vec x) { return exp2<V, Accuracy::kCoarse>(V::fma(x, factor, shift)); });
     }
   }
   visit([=](Vec x) { return exp<V>((x * scale - reference) - residual); });

@@ -57,7 +57,7 @@ Call run(Call call, const Variant& variant, int threads = 2) {
 void for_each_result(const Call& call, const std::function<void(const Call&)>& check) {
   for (const Variant& variant : variants()) {
     SCOPED_TRACE(variant.name + ": " + call.settings.describe());
-    check(run(call, variant));
+    check(run(call, variant, 1 + static_cast<int>((call.settings.seed + 1) % 4)));
   }
 }
 

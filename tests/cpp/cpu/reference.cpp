@@ -145,8 +145,9 @@ void Reference::add_row(const Call& call, const Head& head, int query) {
   // A weight's relative error: from its score, the exponential and the sums; then from its type.
   const double fine = unit_roundoff(s.dtype == DType::kFloat64 ? s.dtype : DType::kFloat32);
   const double exp_error = s.dtype == DType::kBFloat16 ? 6e-6 : 0;
+  const double own_error = 0x1p-53 * static_cast<double>(pairs.size());  // Of `sum` above.
   const auto weight_error = [&](double score) {
-    return fine * (16 + 4 * score_size + 2 * std::abs(max) + 3 * std::abs(score - max)) + exp_error;
+    return fine * (16 + 4 * score_size + 2 * std::abs(max) + 3 * std::abs(score - max)) + exp_error + own_error;
   };
   const auto error = [&](const Pair& pair) {
     return pair.weight * (weight_error(pair.score) + 2 * unit_roundoff(s.dtype));
@@ -154,7 +155,7 @@ void Reference::add_row(const Call& call, const Head& head, int query) {
   lse_.values[lse_.place(row)] = 0;
   lse_.add(row, max + std::log(sum), weight_error(max));
 
-  double delta = -grad_lse;
+  double delta = 0;
   double delta_error = fine * std::abs(grad_lse);
   for (int c = 0; c < s.value_dim; ++c) {
     for (const Pair& pair : pairs) {
@@ -165,6 +166,7 @@ void Reference::add_row(const Call& call, const Head& head, int query) {
     delta += grad_out[c] * out_.values[place];
     delta_error += std::abs(grad_out[c]) * (out_.bounds[place] + smallest_step(s.dtype));
   }
+  delta -= grad_lse;
   delta_.add(row, delta, delta_error);
   if (s.sinks) {
     const double weight = std::exp(sink - max) / sum;
