@@ -27,7 +27,7 @@ class ForwardWorker {
                 const ForwardSchedule& schedule, TaskQueue& queue)
       : problem_(problem),
         engine_(engine),
-        parts_(parts),
+        writer_(problem, engine, parts),
         schedule_(schedule),
         queue_(queue),
         all_panels_(scratch_.take<ForwardPanel<Real>>(schedule.max_panels()),
@@ -72,7 +72,7 @@ class ForwardWorker {
 
     for (auto& panel : panels) {
       engine_.transpose(panel.o, problem_.value_dim, panel.rows.count, staging_);
-      finish(panel, staging_, task.first_part);
+      writer_.write(panel.group, panel.rows, task.split, panel.softmax, staging_);
     }
   }
 
@@ -145,9 +145,9 @@ class ForwardWorker {
       }
     }
 
-    for (i64 part = task.first_part; auto& panel : panels) {
-      finish(panel, panel.o, part);
-      if (part >= 0) part += panel.rows.count;
+    for (Split split = task.split; auto& panel : panels) {
+      writer_.write(panel.group, panel.rows, split, panel.softmax, panel.o);
+      split.first_part += i64{split.count} * panel.rows.count;
     }
   }
 
@@ -172,14 +172,6 @@ class ForwardWorker {
     return finder_.queries(problem_.q, problem_.head_dim, panel.group, panel.rows);
   }
 
-  void finish(const ForwardPanel<Real>& panel, Matrix<Real> outputs, i64 part) {
-    if (part < 0) {
-      writer_.write(panel.group, panel.rows, panel.softmax, outputs);
-    } else {
-      writer_.write_part(parts_, part, panel.rows.count, panel.softmax, outputs);
-    }
-  }
-
   // The lanes that no query uses pass through the softmax too, so they start as zeros.
   Matrix<Real> take_few_scores() {
     const auto scores = scratch_.matrix<Real>(engine_.plain.key_block, kFewRows);
@@ -189,7 +181,7 @@ class ForwardWorker {
 
   const Problem& problem_;
   const Engine<Real>& engine_;
-  const Parts<Real>& parts_;
+  ResultWriter<Real> writer_;
   const ForwardSchedule& schedule_;
   TaskQueue& queue_;
   EngineLease lease_{engine_};
@@ -206,24 +198,9 @@ class ForwardWorker {
   KeysInPlace<Real> k_in_place_{engine_, scratch_, problem_.k, problem_.head_dim};
   KeysInPlace<Real> v_in_place_{engine_, scratch_, problem_.v, problem_.value_dim};
   KeyTickets tickets_{problem_};
-  ResultWriter<Real> writer_{problem_, engine_};
+
   RowFinder finder_;
 };
-
-template <class Real>
-void merge_splits(const Problem& problem, const Engine<Real>& engine,
-                  const ForwardSchedule& schedule, const Parts<Real>& parts) {
-  constexpr double kWorkPerElement = 64;  // It comes from another core.
-  const double work = kWorkPerElement * static_cast<double>(schedule.parts()) * problem.value_dim;
-  run_workers(threads_for(work), schedule.split_groups(), Deal::kInRuns, [&](TaskQueue& queue) {
-    Scratch scratch;
-    const auto outputs = scratch.matrix<Real>(kPanelRows, problem.value_dim);
-    ResultWriter<Real> writer(problem, engine);
-    while (const auto index = queue.take()) {
-      writer.merge(parts, schedule.split_group(*index), outputs);
-    }
-  });
-}
 
 template <class Real>
 void run_forward(const Problem& problem, const Engine<Real>& engine) {
@@ -234,7 +211,6 @@ void run_forward(const Problem& problem, const Engine<Real>& engine) {
   run_workers(schedule.threads(), schedule.tasks(), schedule.deal(), [&](TaskQueue& queue) {
     ForwardWorker<Real>(problem, engine, parts, schedule, queue).run();
   });
-  merge_splits(problem, engine, schedule, parts);
 }
 
 }  // namespace

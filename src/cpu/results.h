@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 
 #include "cpu/elements.h"
 #include "cpu/operands.h"
@@ -15,59 +16,62 @@ template <class Real>
 struct Parts {
   Matrix<Real> outputs;
   RowPartial<Real>* partials;
+  int* arrivals;  // At each group's first part: how many of its splits are done.
 
   Parts(Scratch& scratch, i64 count, int dim)
       : outputs{scratch.take<Real>(count * dim), dim},
-        partials(scratch.take<RowPartial<Real>>(count)) {}
+        partials(scratch.take<RowPartial<Real>>(count)),
+        arrivals(scratch.take<int>(count)) {
+    std::fill_n(arrivals, count, 0);
+  }
 };
 
-// Holds the results of one panel, as [query][dim], on their way out.
+// Takes the results of one panel, as [query][dim], to where they belong.
 template <class Real>
 class ResultWriter {
  public:
-  ResultWriter(const Problem& problem, const Engine<Real>& engine)
-      : problem_(problem), engine_(engine) {}
+  ResultWriter(const Problem& problem, const Engine<Real>& engine, const Parts<Real>& parts)
+      : problem_(problem), engine_(engine), parts_(parts) {}
 
-  void write(const Group& group, RowRange rows, const SoftmaxLanes<Real>& lanes,
+  // Whichever split arrives last merges them all, always in the same order.
+  void write(const Group& group, RowRange rows, const Split& split, const SoftmaxLanes<Real>& lanes,
              Matrix<Real> outputs) {
-    for (int i = 0; i < rows.count; ++i) take(lanes, i);
+    // The output is divided by the sum of the weights that made it, after their rounding, while the
+    // log-sum-exp comes from the exact sum.
+    for (int i = 0; i < rows.count; ++i) {
+      partials_[i] = {lanes.max[i], lanes.sum[i]};
+      factors_[i] = lanes.sum[i] == lanes.rounded_sum[i] ? 1 : lanes.sum[i] / lanes.rounded_sum[i];
+    }
+    if (split.count > 1) {
+      save(split, rows.count, outputs);
+      if (++std::atomic_ref(parts_.arrivals[split.first_part]) < split.count) return;
+      merge(split, rows.count, outputs);
+    }
     finish(group, rows, outputs);
   }
 
-  void write_part(const Parts<Real>& parts, i64 first, int count, const SoftmaxLanes<Real>& lanes,
-                  Matrix<Real> outputs) {
-    for (int i = 0; i < count; ++i) {
-      take(lanes, i);
-      parts.partials[first + i] = partials_[i];
-      std::transform(outputs[i], outputs[i] + problem_.value_dim, parts.outputs[first + i],
+ private:
+  void save(const Split& split, int rows, Matrix<Real> outputs) {
+    for (int i = 0; i < rows; ++i) {
+      const i64 part = split.first_part + split.index * rows + i;
+      parts_.partials[part] = partials_[i];
+      std::transform(outputs[i], outputs[i] + problem_.value_dim, parts_.outputs[part],
                      [factor = factors_[i]](Real x) { return x * factor; });
     }
   }
 
-  void merge(const Parts<Real>& parts, const SplitGroup& split, Matrix<Real> outputs) {
-    const RowRange rows = split.group.run(0, kPanelRows);
-    clear(outputs, rows.count);
-    std::fill_n(partials_.begin(), rows.count, RowPartial<Real>{});
-    std::fill_n(factors_.begin(), rows.count, Real{1});
-    for (int s = 0; s < split.splits; ++s) {
-      for (int i = 0; i < rows.count; ++i) {
-        const i64 part = split.first_part + s * split.part_stride + i;
-        const auto factors = partials_[i].merge(parts.partials[part]);
-        std::transform(
-            outputs[i], outputs[i] + problem_.value_dim, parts.outputs[part], outputs[i],
-            [=](Real own, Real other) { return own * factors.own + other * factors.other; });
-      }
+  void merge(const Split& split, int rows, Matrix<Real> outputs) {
+    clear(outputs, rows);
+    std::fill_n(partials_.begin(), rows, RowPartial<Real>{});
+    std::fill_n(factors_.begin(), rows, Real{1});
+    for (int index = 0; index < split.count * rows; ++index) {
+      const i64 part = split.first_part + index;
+      const int i = index % rows;
+      const auto factors = partials_[i].merge(parts_.partials[part]);
+      std::transform(
+          outputs[i], outputs[i] + problem_.value_dim, parts_.outputs[part], outputs[i],
+          [=](Real own, Real other) { return own * factors.own + other * factors.other; });
     }
-    finish(split.group, rows, outputs);
-  }
-
- private:
-  // The output is divided by the sum of the weights that made it, after their rounding, while the
-  // log-sum-exp comes from the exact sum.
-  void take(const SoftmaxLanes<Real>& lanes, int i) {
-    const Real sum = lanes.sum[i];
-    partials_[i] = {lanes.max[i], sum};
-    factors_[i] = sum == lanes.rounded_sum[i] ? 1 : sum / lanes.rounded_sum[i];
   }
 
   void finish(const Group& group, RowRange rows, Matrix<Real> outputs) {
@@ -91,6 +95,7 @@ class ResultWriter {
 
   const Problem& problem_;
   const Engine<Real>& engine_;
+  const Parts<Real>& parts_;
   std::array<RowPartial<Real>, kPanelRows> partials_;
   std::array<Real, kPanelRows> factors_;
   RowFinder finder_;

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kMaxPanels = 16;
 constexpr int kTasksPerThread = 4;  // At least, so that the last ones end close together.
-constexpr int kMaxSplits = 64;
+constexpr int kMaxSplits = 32;
 
 i64 second_level_cache_bytes() {
 #ifdef _SC_LEVEL2_CACHE_SIZE
@@ -55,7 +55,7 @@ int panels_per_task(int most, double panel_work, double work, int threads) {
 // results are small beside the keys that they read.
 Blocks splits_of(const Group& group) {
   const Interval keys = group.visible_keys();
-  const int least = (group.has_few_rows() ? 2 : 4) * kMaxKeyBlock;
+  const int least = (group.has_few_rows() ? 1 : 4) * kMaxKeyBlock;
   if (panels_of(group) != 1 || keys.size() <= least) return {.count = 1, .size = kMaxTokens};
   const int size = round_up(ceil_div(keys.size(), kMaxSplits), least);
   return Blocks::covering(keys, {}, size, kMaxKeyBlock);
@@ -91,7 +91,6 @@ ForwardSchedule::ForwardSchedule(const Problem& problem, int max_panels)
     max_panels_ = greater(max_panels_, sequence.panels);
     tasks_ += sequence.tiles * sequence.splits.count * sequence.head_runs;
     if (sequence.splits.count > 1) {
-      split_sequences_.push_back(i);
       parts_ += group.rows() * problem.key_heads * sequence.splits.count;
     }
   }
@@ -108,9 +107,9 @@ ForwardTask ForwardSchedule::task(i64 index) const {
   index -= sequence.first_task;
   const auto digit = [&index](i64 base) { return std::exchange(index, index / base) % base; };
   const bool by_head = deal() == Deal::kInRuns;  // Then a thread's tiles share their keys.
+  const auto split = static_cast<int>(digit(sequence.splits.count));
   const i64 fast_tile = by_head ? digit(sequence.tiles) : 0;
   const auto head_run = static_cast<int>(digit(sequence.head_runs));
-  const auto split = static_cast<int>(digit(sequence.splits.count));
   const i64 tile = sequence.tiles - 1 - (by_head ? fast_tile : index);
 
   ForwardTask task;
@@ -122,19 +121,9 @@ ForwardTask ForwardSchedule::task(i64 index) const {
   const int first_key = sequence.splits[split].begin;
   task.tile = Tile::of(group, group.run(tile, sequence.panels * kPanelRows),
                        {first_key, first_key + sequence.splits.size});
-  if (sequence.splits.count > 1) {
-    const i64 place = i64{split} * problem_.key_heads + group.key_head;
-    task.first_part = sequence.first_part + place * group.rows();
-  }
+  const int splits = sequence.splits.count;
+  task.split = {split, splits, sequence.first_part + group.key_head * group.rows() * splits};
   return task;
-}
-
-SplitGroup ForwardSchedule::split_group(i64 index) const {
-  const Group group = Group::of(problem_, split_sequences_[index / problem_.key_heads],
-                                static_cast<int>(index % problem_.key_heads));
-  const Sequence& sequence = sequences_[group.sequence];
-  return {group, sequence.splits.count, sequence.first_part + group.key_head * group.rows(),
-          problem_.key_heads * group.rows()};
 }
 
 BackwardSchedule::BackwardSchedule(const Problem& problem, int max_panels)

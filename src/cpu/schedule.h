@@ -15,19 +15,18 @@ namespace tilewise::cpu {
 // How many panels of this size stay in a core's second-level cache. A power of two.
 int panels_in_cache(i64 panel_bytes);
 
+// Where a group's partial results go. Row i of split s is part first_part + s * rows + i.
+struct Split {
+  int index = 0;
+  int count = 1;
+  i64 first_part = 0;
+};
+
 // A tile or, where groups have few rows, the same tile for a run of key heads.
 struct ForwardTask {
   Tile tile;
   int key_heads = 1;
-  i64 first_part = -1;  // Where its first row's partial result goes, if the keys are split.
-};
-
-// A group whose keys were split. Row i of split s is part first_part + s * part_stride + i.
-struct SplitGroup {
-  Group group;
-  int splits = 0;
-  i64 first_part = 0;
-  i64 part_stride = 0;
+  Split split;  // Of the first key head. Each next one's parts follow.
 };
 
 class ForwardSchedule {
@@ -41,8 +40,6 @@ class ForwardSchedule {
   ForwardTask task(i64 index) const;
 
   i64 parts() const { return parts_; }
-  i64 split_groups() const { return std::ssize(split_sequences_) * problem_.key_heads; }
-  SplitGroup split_group(i64 index) const;
 
  private:
   struct Sequence {
@@ -56,7 +53,7 @@ class ForwardSchedule {
 
   const Problem& problem_;
   std::vector<Sequence> sequences_;
-  std::vector<int> split_sequences_;
+
   int threads_ = 1;
   int max_panels_ = 1;
   i64 tasks_ = 0;

@@ -28,6 +28,14 @@ struct Avx512Floats : Vectors<V, float, 64> {
   static Bits widen(Halves x) {
     return V::template as<Bits>(_mm512_cvtepu16_epi32(V::template as<__m256i>(x)));
   }
+  // One shuffle, where widening and shifting would take two instructions.
+  static Vec from_bfloat16(Halves x) {
+    constexpr Bits kLane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    constexpr __mmask32 kUpperHalves = 0xaaaaaaaa;
+    const __m512i halves = _mm512_castsi256_si512(V::template as<__m256i>(x));
+    return V::template as<Vec>(
+        _mm512_maskz_permutexvar_epi16(kUpperHalves, V::template as<__m512i>(kLane << 16), halves));
+  }
   static Vec from_float16(Halves x) { return _mm512_cvtph_ps(V::template as<__m256i>(x)); }
   static Halves to_float16(Vec x) {
     return V::template as<Halves>(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));

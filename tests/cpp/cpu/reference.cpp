@@ -147,7 +147,8 @@ void Reference::add_row(const Call& call, const Head& head, int query) {
   const double exp_error = s.dtype == DType::kBFloat16 ? 6e-6 : 0;
   const double own_error = 0x1p-53 * static_cast<double>(pairs.size());  // Of `sum` above.
   const auto weight_error = [&](double score) {
-    return fine * (16 + 4 * score_size + 2 * std::abs(max) + 3 * std::abs(score - max)) + exp_error + own_error;
+    return fine * (16 + 4 * score_size + 2 * std::abs(max) + 3 * std::abs(score - max)) +
+           exp_error + own_error;
   };
   const auto error = [&](const Pair& pair) {
     return pair.weight * (weight_error(pair.score) + 2 * unit_roundoff(s.dtype));
