@@ -109,8 +109,9 @@ class BackwardWorker {
     Progress* own = &shared.progress[task.first_tile];
     const Turn turn{&queue_, task.first_tile > 0 ? own - 1 : nullptr, own};
     run_tile(task, task.first_tile, shared.sums, turn);
-    if (++std::atomic_ref(shared.finished_tiles) == task.tiles)
+    if (++std::atomic_ref(shared.finished_tiles) == task.tiles) {
       store_key_sums(task.group, shared.sums);
+    }
   }
 
   void run_tile(const BackwardTask& task, i64 index, const KeySums<Real>& sums, Turn turn) {

@@ -66,8 +66,9 @@ class ForwardWorker {
       v_.load(tile.group, keys);
       tickets_.draw(tile.group, keys);
       look_ahead(tile, block);
-      for (auto& panel : panels)
+      for (auto& panel : panels) {
         step(panel, widen(keys.within(panel.keys_of_any), engine_.granule));
+      }
     }
 
     for (auto& panel : panels) {
@@ -198,7 +199,6 @@ class ForwardWorker {
   KeysInPlace<Real> k_in_place_{engine_, scratch_, problem_.k, problem_.head_dim};
   KeysInPlace<Real> v_in_place_{engine_, scratch_, problem_.v, problem_.value_dim};
   KeyTickets tickets_{problem_};
-
   RowFinder finder_;
 };
 

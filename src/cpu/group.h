@@ -114,6 +114,16 @@ class RowFinder {
     return {starts_.data(), count, dim, view.dim_stride, view.dtype};
   }
 
+  // Whole granules may reach keys that no query sees, and zero times NaN is NaN. So those at the
+  // end are left out, and those at the start are replaced by the first that is seen.
+  Rows keys_to_read(const View& view, int dim, const Group& group, Interval wanted) {
+    const Interval seen = group.visible_keys();
+    const Rows rows = keys(view, dim, group, wanted.within({0, seen.end}));
+    const int unseen = seen.begin - wanted.begin;
+    for (int i = 0; i < unseen; ++i) starts_[i] = starts_[unseen];
+    return rows;
+  }
+
  private:
   std::array<char*, kMaxKeyBlock> starts_;
 };

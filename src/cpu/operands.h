@@ -84,7 +84,7 @@ class KeyOperand {
   // `keys` begins and ends at whole granules.
   void load(const Group& group, Interval keys) {
     first_key_ = keys.begin;
-    const Rows rows = finder_.keys(view_, dim_, group, keys);
+    const Rows rows = finder_.keys_to_read(view_, dim_, group, keys);
     if (rows_.data) engine_.pack_rows(rows, keys.size(), rows_);
     if (interleaved_.data) engine_.pack_interleaved(rows, keys.size(), interleaved_);
     if (transposed_.data) {
@@ -125,7 +125,7 @@ class KeysInPlace {
   }
 
   Rows find(const Group& group, Interval keys) {
-    const Rows rows = finder_.keys(view_, dim_, group, keys);
+    const Rows rows = finder_.keys_to_read(view_, dim_, group, keys);
     if (!copy_.data) return rows;
     plain_.pack_rows(rows, rows.count, copy_);
 

@@ -1,7 +1,7 @@
 // What to bring into the cache while the products run.
 //
 // One head's rows lie far apart, often each in its own page, so the processor cannot predict them.
-// Without this, short sequences spend a third of their time waiting for memory.
+// Without this, short sequences spend a quarter of their time waiting for memory.
 #pragma once
 
 #include <array>
@@ -18,8 +18,7 @@ class Prefetcher {
 
   Upcoming* upcoming() { return &upcoming_; }
 
-  // Queues the block after this one. True once in each tile, when it is time to add what follows
-  // it.
+  // Queues the block after this one. True once per tile, when it is time to add what follows.
   bool begin_block(const Tile& tile, int block) {
     const int last_call = greater(0, tile.blocks(key_block_).count - 2);
     if (block > last_call) return false;

@@ -234,6 +234,20 @@ TEST(Cpu, NanReachesOnlyTheRowsThatSeeIt) {
   }
 }
 
+TEST(Cpu, KeysThatNoQuerySeesAreNeverRead) {
+  for (const int queries : {2, 20}) {
+    const MaskRule window{.left = 6, .right = 0, .bottom_right = false, .query_offset = 13};
+    Call call(
+        {.dtype = kBFloat16, .queries = {queries}, .keys = {60}, .mask = window, .softcap = 3});
+    for (Array* array : {&call.k, &call.v}) {
+      array->for_each([&](Index i) {
+        if (i.token < 7 || i.token >= 13 + queries) array->set(i, NAN);
+      });
+    }
+    expect_right(call);
+  }
+}
+
 TEST(Cpu, FlatScoresOverManyKeysGiveTheValue) {
   for (const DType dtype : {kBFloat16, DType::kFloat32}) {
     Call call({.dtype = dtype, .queries = {65}, .keys = {20000}, .head_dim = 1, .value_dim = 1});
