@@ -36,7 +36,7 @@ struct Window {
 // The mask is a pure function of the state, the sequence's index, the head and the two positions.
 struct Dropout {
   double rate = 0;    // In [0, 1].
-  Tensor state = {};  // int64 [2], on the inputs' device: a seed and an offset.
+  Tensor state = {};  // int32 or int64 [2], on the inputs' device: a seed and an offset.
 };
 
 // Where the inputs lie within a larger problem. Masks, ALiBi and dropout see the shifted values.
@@ -46,9 +46,42 @@ struct Shard {
   std::int64_t head_offset = 0;   // Added to the head that dropout sees.
 };
 
+// How the sequences find their keys and values when k and v are caches: [entries, slots, heads,
+// dim], or [pages, page size, heads, dim] with a page table. A cache with heads before slots
+// differs only in its strides. Options::keys.lengths says how many slots each sequence has filled,
+// left padding included. Other slots may hold anything. A cache is never copied, and has no
+// backward.
+struct Cache {
+  Tensor entries = {};       // [batch]. Sequence b uses this entry, or this row of the page table.
+  Tensor left_padding = {};  // [batch]. The slot of each sequence's first key.
+  Tensor page_table = {};    // [batch, pages]. Slot t is row t % size of page table[b][t / size].
+  // For float8 caches: a key or value is what is stored times this. float32, in any shape that
+  // broadcasts to [batch, key heads]. Default: 1.
+  Tensor k_descale = {};
+  Tensor v_descale = {};
+};
+
+// Keys and values to write into the caches before attending, from slot keys.lengths[b] on. The
+// lengths are not updated. Two sequences must not append to one slot.
+struct Append {
+  Tensor k = {};  // [batch, tokens, key heads, dim] in q's type, or packed. Rounded to the cache's.
+  Tensor v = {};  // Left out if the v cache is the leading columns of the k cache.
+  Tensor offsets = {};  // [batch + 1], if they are packed.
+};
+
+// Rotates q and the appended k: each pair (a, b) becomes (a cos - b sin, a sin + b cos). New key t
+// and query t of sequence b have position positions[b] + t.
+struct Rotary {
+  Tensor cos = {};  // [positions, pairs], any float type. Columns from 2 * pairs on pass through.
+  Tensor sin = {};
+  bool interleaved = false;     // Pair m is columns (2m, 2m + 1) rather than (m, m + pairs).
+  Tensor positions = {};        // [batch]. Default: keys.lengths.
+  bool queries_advance = true;  // If false, all queries of sequence b have position positions[b].
+};
+
 // In order: scale, softcap, ALiBi, masks, softmax with sinks, dropout.
 struct Options {
-  std::optional<double> scale = {};  // Default: 1 / sqrt(head size of q).
+  std::optional<double> scale = {};  // Default: 1 / sqrt(head size of q, plus that of qv).
   bool causal = false;               // The same as window.right = 0.
   Alignment alignment = Alignment::kBottomRight;
   Window window = {};
@@ -61,13 +94,24 @@ struct Options {
   Sequences keys = {};
   Shard shard = {};
   int spare_multiprocessors = 0;  // How many to leave free, for communication kernels.
+  Cache cache = {};
+  Append append = {};
+  Rotary rotary = {};
+  // The forward cuts a sequence's keys into at most this many parts, which run in parallel. 0: as
+  // many as is fastest. Only rounding depends on it.
+  int key_splits = 0;
+  // The bits of a sequence's out and lse depend on that sequence alone: not on its batch mates, its
+  // place in the batch or the cache, the cache's capacity, or the number of threads.
+  bool batch_invariant = false;
 };
 
 // Query head h reads key head h / (query heads / key heads). v's head size may differ from q's.
+// With 16-bit q, k and v may both be float8. v may share k's memory, as in latent attention.
 struct Inputs {
   Tensor q;
   Tensor k;
   Tensor v;
+  Tensor qv = {};  // Like q, with v's head size: scores are scale * (q . k + qv . v). Forward only.
 };
 
 // A row that sees no key gives zeros, and a log-sum-exp of minus infinity (or its sink).
@@ -116,8 +160,19 @@ std::size_t attention_backward_workspace_bytes(const Inputs& inputs, const Outpu
                                                const InputGradients& gradients,
                                                const Options& options = {});
 
-// Offsets and lengths on a GPU are checked there. A call with bad ones writes zeros, and the next
-// call after it has run throws ValueError. This throws it at once; synchronise the stream first.
+// The results of the same queries over disjoint sets of keys, stacked along a first axis.
+struct Partials {
+  Tensor out;  // [parts, batch, tokens, heads, dim], or [parts, tokens, heads, dim].
+  Tensor lse;  // [parts, batch, heads, tokens], or [parts, heads, tokens].
+};
+
+// Gives the result over all of those keys, in any float type. A part whose lse is minus infinity is
+// empty, whatever its out holds. Give sinks to one part only. Needs no workspace.
+void merge(const Partials& partials, const Outputs& outputs, const Resources& resources = {});
+
+// Offsets, lengths and page numbers on a GPU are checked there. A call with bad ones writes zeros
+// and appends nothing, and the next call after it has run throws ValueError. This throws it at
+// once; synchronise the stream first.
 void check_device_errors();
 
 }  // namespace tilewise

@@ -50,6 +50,16 @@ std::size_t attention_backward_workspace_bytes(const Inputs& inputs, const Outpu
   return on_cpu(problem) ? 0 : cuda::backward_workspace_bytes(problem);
 }
 
+void merge(const Partials& partials, const Outputs& outputs, const Resources& resources) {
+  const MergeProblem problem = make_merge_problem(partials, outputs);
+  if (problem.device.kind == Device::Kind::kCpu) {
+    cpu::merge(problem);
+  } else {
+    cuda::throw_reported_fault();
+    cuda::merge(problem, resources);
+  }
+}
+
 void check_device_errors() { cuda::throw_reported_fault(); }
 
 }  // namespace tilewise

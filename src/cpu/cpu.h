@@ -11,6 +11,7 @@ namespace tilewise::cpu {
 
 void forward(const Problem& problem);
 void backward(const BackwardProblem& problem);
+void merge(const MergeProblem& problem);
 
 // The instruction set in use: "portable", "neon", "avx2", "avx512", "avx512_bf16" or "amx". It is
 // the best that the processor has, or at most the one that TILEWISE_CPU_ISA names.

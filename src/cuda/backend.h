@@ -13,6 +13,8 @@ void forward(const Problem& problem, const Resources& resources);
 std::size_t backward_workspace_bytes(const BackwardProblem& problem);
 void backward(const BackwardProblem& problem, const Resources& resources);
 
+void merge(const MergeProblem& problem, const Resources& resources);
+
 // Throws the fault that a finished kernel has reported, if any. Never starts CUDA.
 void throw_reported_fault();
 

@@ -1,6 +1,7 @@
 // Plans and launches the backward.
 #include "cuda/backend.h"
 #include "cuda/pass.h"
+#include "cuda/unbuilt.h"
 
 namespace tilewise::cuda {
 namespace {
@@ -134,11 +135,13 @@ class BackwardPlan : public Pass {
 }  // namespace
 
 std::size_t backward_workspace_bytes(const BackwardProblem& problem) {
+  refuse_unbuilt(problem);
   const Resources none;
   return BackwardPlan(problem, none).workspace.bytes();
 }
 
 void backward(const BackwardProblem& problem, const Resources& resources) {
+  refuse_unbuilt(problem);
   BackwardPlan(problem, resources).run();
 }
 

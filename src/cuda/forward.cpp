@@ -1,6 +1,7 @@
 // Plans and launches the forward.
 #include "cuda/backend.h"
 #include "cuda/pass.h"
+#include "cuda/unbuilt.h"
 
 namespace tilewise::cuda {
 namespace {
@@ -43,12 +44,18 @@ class ForwardPlan : public Pass {
 }  // namespace
 
 std::size_t forward_workspace_bytes(const Problem& problem) {
+  refuse_unbuilt(problem);
   const Resources none;
   return ForwardPlan(problem, none).workspace.bytes();
 }
 
 void forward(const Problem& problem, const Resources& resources) {
+  refuse_unbuilt(problem);
   ForwardPlan(problem, resources).run();
+}
+
+void merge(const MergeProblem& /*problem*/, const Resources& /*resources*/) {
+  refuse_if(true, "merging");
 }
 
 }  // namespace tilewise::cuda

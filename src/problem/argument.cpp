@@ -8,6 +8,8 @@ namespace {
 
 bool is_integer(DType dtype) { return dtype == DType::kInt32 || dtype == DType::kInt64; }
 
+bool is_floating(DType dtype) { return size_of(dtype) > 1 && !is_integer(dtype); }
+
 // Whether one step along some axis lands where a few steps along another do.
 bool overlaps_itself(const Tensor& tensor) {
   for (int inner = 0; inner < tensor.rank; ++inner) {
@@ -57,6 +59,17 @@ const Argument& Argument::require_shape(Shape expected, const char* meaning) con
   return *this;
 }
 
+const Argument& Argument::require_broadcast(Shape full, const char* meaning) const {
+  const auto fits = [](std::int64_t size, std::int64_t whole) {
+    return size == 1 || size == whole;
+  };
+  if (shape().size() > full.size() ||
+      !std::ranges::equal(shape(), full.last(shape().size()), fits)) {
+    refuse(name_, " must broadcast to ", full, " (", meaning, "), but is ", shape(), ".");
+  }
+  return *this;
+}
+
 const Argument& Argument::require_vector(std::int64_t size, const char* meaning) const {
   return require_shape({&size, 1}, meaning);
 }
@@ -69,7 +82,7 @@ const Argument& Argument::require_dtype(DType expected, const char* reason) cons
 }
 
 const Argument& Argument::require_floating() const {
-  if (is_integer(tensor_.dtype)) {
+  if (!is_floating(tensor_.dtype)) {
     refuse<TypeError>(name_, " must be float16, bfloat16, float32 or float64, but is ",
                       tensor_.dtype, ".");
   }
@@ -112,8 +125,15 @@ View Argument::as_statistic() const {
 View Argument::as_per_head() const {
   return {.data = data(),
           .dtype = tensor_.dtype,
-          .batch_stride = stride_from_end(2),
-          .head_stride = stride_from_end(1)};
+          .batch_stride = broadcast_stride(2),
+          .head_stride = broadcast_stride(1)};
+}
+
+View Argument::as_table() const {
+  return {.data = data(),
+          .dtype = tensor_.dtype,
+          .token_stride = stride_from_end(2),
+          .dim_stride = stride_from_end(1)};
 }
 
 Indices Argument::as_indices() const {

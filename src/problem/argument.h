@@ -23,6 +23,7 @@ class Argument {
 
   // `meaning` and `reason` explain the requirement, as in "[batch, heads]" and "like q".
   const Argument& require_shape(Shape expected, const char* meaning) const;
+  const Argument& require_broadcast(Shape full, const char* meaning) const;
   const Argument& require_vector(std::int64_t size, const char* meaning) const;
   const Argument& require_dtype(DType expected, const char* reason) const;
   const Argument& require_floating() const;
@@ -32,6 +33,7 @@ class Argument {
   View as_rows() const;       // From [batch,] tokens, heads, dim.
   View as_statistic() const;  // From [batch,] heads, tokens.
   View as_per_head() const;   // From [batch,] heads.
+  View as_table() const;      // From tokens, dim.
   Indices as_indices() const;
 
  private:
@@ -39,6 +41,11 @@ class Argument {
   // An axis that the tensor lacks has a stride of 0.
   std::int64_t stride_from_end(int place) const {
     return place <= tensor_.rank ? tensor_.strides[tensor_.rank - place] : 0;
+  }
+
+  // So has an axis of size 1, where the tensor may be broadcast.
+  std::int64_t broadcast_stride(int place) const {
+    return place <= tensor_.rank && size_from_end(place) != 1 ? stride_from_end(place) : 0;
   }
 
   const char* name_;

@@ -38,13 +38,13 @@ void check_rank(const Argument& rows, const Sequences& sequences, const SideName
   }
 }
 
-void check_limits(const Argument& rows) {
+void check_limits(const Argument& rows, int max_dim) {
   if (rows.size_from_end(kTokens) > kMaxTokens) {
     refuse("a tensor can have at most ", kMaxTokens, " tokens, but ", rows.name(), " is ",
            rows.shape(), ".");
   }
-  if (rows.size_from_end(kDim) > kMaxHeadDim) {
-    refuse("the head size can be at most ", kMaxHeadDim, ", but that of ", rows.name(), " is ",
+  if (rows.size_from_end(kDim) > max_dim) {
+    refuse("the head size can be at most ", max_dim, ", but that of ", rows.name(), " is ",
            rows.size_from_end(kDim), " (", rows.name(), " is ", rows.shape(), ").");
   }
 }
@@ -85,9 +85,35 @@ std::int64_t count_sequences(const Argument& rows, const Sequences& sequences,
   return offsets.shape()[0] - 1;
 }
 
+// A cache may hold any number of entries or pages, if indices choose among them.
+std::int64_t count_key_sequences(const Argument& k, const Options& options, std::int64_t batch) {
+  const Cache& cache = options.cache;
+  if (!cache.page_table && !cache.entries) return count_sequences(k, options.keys, kKeyNames);
+  if (options.keys.offsets) {
+    refuse("packed keys cannot have a page table or cache entries. Pass key lengths, not offsets.");
+  }
+  if (cache.page_table) {
+    const Argument table("the page table", cache.page_table, k.tensor().device);
+    if (table.shape().size() != 2 || (!cache.entries && table.shape()[0] != batch)) {
+      refuse("the page table must be [batch, pages] with a batch of ", batch, ", but is ",
+             table.shape(), ".");
+    }
+  }
+  return batch;
+}
+
+View read_qv(const Tensor& tensor, const Argument& q, const Problem& problem) {
+  auto shape = q.tensor().shape;
+  shape[q.tensor().rank - 1] = problem.value_dim;
+  return Argument("qv", tensor, problem.device)
+      .require_dtype(problem.dtype, "like q")
+      .require_shape(Shape(shape).first(q.tensor().rank), "like q, with the head size of v")
+      .as_rows();
+}
+
 int read_batch(const Argument& q, const Argument& k, const Options& options) {
   const std::int64_t batch = count_sequences(q, options.queries, kQueryNames);
-  const std::int64_t key_batch = count_sequences(k, options.keys, kKeyNames);
+  const std::int64_t key_batch = count_key_sequences(k, options, batch);
   if (batch != key_batch) {
     refuse("q and k must hold the same number of sequences, but hold ", batch, " and ", key_batch,
            both_shapes(q, k));
@@ -126,14 +152,18 @@ void read_inputs(const Inputs& inputs, const Options& options, Problem& problem)
   const Argument v("v", inputs.v, problem.device);
 
   problem.q = q.require_floating().as_rows();
-  problem.k = k.require_dtype(problem.dtype, "like q").as_rows();
-  problem.v = v.require_dtype(problem.dtype, "like q").as_rows();
+  const bool quantized = inputs.k.dtype == DType::kFloat8E4M3 && size_of(problem.dtype) == 2;
+  problem.key_dtype = quantized ? DType::kFloat8E4M3 : problem.dtype;
+  problem.k = k.require_dtype(problem.key_dtype, "like q").as_rows();
+  problem.v = v.require_dtype(problem.key_dtype, quantized ? "like k" : "like q").as_rows();
   check_rank(q, options.queries, kQueryNames);
   check_rank(k, options.keys, kKeyNames);
   check_rank(v, options.keys, kKeyNames);
   check_heads(q, k);
   check_values(k, v);
-  for (const Argument* rows : {&q, &k, &v}) check_limits(*rows);
+  check_limits(q, kMaxLatentDim);
+  check_limits(k, kMaxLatentDim);
+  check_limits(v, kMaxHeadDim);
 
   problem.batch = read_batch(q, k, options);
   problem.heads = static_cast<int>(q.size_from_end(kHeads));
@@ -142,20 +172,44 @@ void read_inputs(const Inputs& inputs, const Options& options, Problem& problem)
   problem.value_dim = static_cast<int>(v.size_from_end(kDim));
   problem.queries = read_layout(q, options.queries, kQueryNames, problem);
   problem.keys = read_layout(k, options.keys, kKeyNames, problem);
+  if (inputs.qv) problem.qv = read_qv(inputs.qv, q, problem);
 }
 
 void throw_layout_fault(const LayoutFault& fault, int sequence, bool of_keys) {
   const SideNames& names = of_keys ? kKeyNames : kQueryNames;
-  if (fault.kind == LayoutFault::kOffsetsFall) {
-    refuse(names.offsets, " must never fall, but sequence ", sequence, " begins at ", fault.bound,
-           " and ends at ", fault.value, ". Offsets are running sums of lengths.");
+  const bool of_new =
+      fault.kind == LayoutFault::kNewOffsetsFall || fault.kind == LayoutFault::kNewOffsetOutside;
+  const char* const offsets = of_new ? "the new keys' offsets" : names.offsets;
+  const char* const rows = of_keys ? "k" : "q";
+  switch (fault.kind) {
+    case LayoutFault::kOffsetsFall:
+    case LayoutFault::kNewOffsetsFall:
+      refuse(offsets, " must never fall, but sequence ", sequence, " begins at ", fault.bound,
+             " and ends at ", fault.value, ". Offsets are running sums of lengths.");
+    case LayoutFault::kOffsetOutside:
+    case LayoutFault::kNewOffsetOutside:
+      refuse(offsets, " must lie between 0 and the ", fault.bound, " tokens of ",
+             of_new ? "the new k" : rows, ", but sequence ", sequence, " has the offset ",
+             fault.value, ".");
+    case LayoutFault::kAppendOutside:
+      refuse("the new keys must fit the cache, but sequence ", sequence, " has room for ",
+             fault.bound, " tokens and would grow to ", fault.value, ".");
+    case LayoutFault::kPaddingOutside:
+      refuse("the left padding must lie between 0 and the key length, but sequence ", sequence,
+             " has the length ", fault.bound, " and the padding ", fault.value, ".");
+    case LayoutFault::kEntryOutside:
+      refuse("the cache has ", fault.bound, " entries, but sequence ", sequence, " uses entry ",
+             fault.value, ".");
+    case LayoutFault::kPageOutside:
+      refuse("the cache has ", fault.bound, " pages, but the page table gives sequence ", sequence,
+             " page ", fault.value, ".");
+    case LayoutFault::kPositionOutside:
+      refuse("the rotary tables have ", fault.bound, " positions, but sequence ", sequence,
+             " needs position ", fault.value, ".");
+    default:
+      refuse(names.lengths, " must fit their sequences, but sequence ", sequence, " has room for ",
+             fault.bound, " tokens and the length ", fault.value, ".");
   }
-  if (fault.kind == LayoutFault::kOffsetOutside) {
-    refuse(names.offsets, " must lie between 0 and the ", fault.bound, " tokens of ",
-           of_keys ? "k" : "q", ", but sequence ", sequence, " has the offset ", fault.value, ".");
-  }
-  refuse(names.lengths, " must fit their sequences, but sequence ", sequence, " has room for ",
-         fault.bound, " tokens and the length ", fault.value, ".");
 }
 
 }  // namespace tilewise

@@ -28,6 +28,10 @@ std::string spell(DType dtype) {
       return "int32";
     case DType::kInt64:
       return "int64";
+    case DType::kFloat8E4M3:
+      return "float8_e4m3fn";
+    case DType::kBool:
+      return "bool";
   }
   return "of unknown type " + std::to_string(static_cast<int>(dtype));
 }

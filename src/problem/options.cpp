@@ -70,7 +70,8 @@ void read_dropout(const Options& options, Problem& problem) {
 }  // namespace
 
 void read_options(const Options& options, Problem& problem) {
-  problem.scale = options.scale ? *options.scale : 1 / std::sqrt(problem.head_dim);
+  const int depth = problem.head_dim + (problem.qv ? problem.value_dim : 0);
+  problem.scale = options.scale ? *options.scale : 1 / std::sqrt(depth);
   if (!fits_scores(problem.scale, problem.dtype)) {
     refuse("scale must be finite in the scores' type, but is ", problem.scale, ".");
   }
@@ -82,6 +83,11 @@ void read_options(const Options& options, Problem& problem) {
   if (options.spare_multiprocessors < 0) {
     refuse("spare_multiprocessors cannot be negative, but is ", options.spare_multiprocessors, ".");
   }
+  problem.key_splits = options.key_splits;
+  if (options.key_splits < 0) {
+    refuse("key_splits cannot be negative, but is ", options.key_splits, ". Pass 0 for automatic.");
+  }
+  problem.batch_invariant = options.batch_invariant;
   problem.mask = read_mask(options);
   if (options.alibi_slopes) problem.alibi_slopes = read_alibi_slopes(options.alibi_slopes, problem);
   if (options.sinks) {

@@ -45,8 +45,8 @@ class Results {
   }
 
   Argument in_statistics_type(const char* name, const Tensor& tensor) const {
-    const DType dtype = inputs_.q.dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
-    return argument(name, tensor).require_dtype(dtype, "the type of the row statistics");
+    return argument(name, tensor)
+        .require_dtype(statistics_type(inputs_.q.dtype), "the type of the row statistics");
   }
 
  private:
@@ -65,14 +65,17 @@ void normalize_empty(Problem& problem) {
     problem.batch = 0;
     problem.key_heads = 1;
     problem.queries = problem.keys = {};
+    problem.rotary = {};
   } else if (problem.batch == 0 && (problem.queries.packed() || problem.keys.packed())) {
     // Packed rows that no sequence uses must still be zeroed. Reading the only offset twice gives
     // one empty sequence, whose padding they are.
     problem.batch = 1;
-    problem.alibi_slopes = {};
+    problem.alibi_slopes = problem.k_descale = problem.v_descale = {};
+    problem.new_k = problem.new_v = {};
+    problem.rotary = {};
     for (Layout* layout : {&problem.queries, &problem.keys}) {
       layout->offsets.stride = 0;
-      if (!layout->packed()) layout->tokens = 0;
+      if (!layout->packed()) *layout = {};
     }
   }
 }
@@ -91,6 +94,11 @@ void finish(Problem& problem) {
   if (problem.device.kind != Device::Kind::kCpu) return;
   check_sequences(problem.queries, problem.batch, /*of_keys=*/false);
   check_sequences(problem.keys, problem.batch, /*of_keys=*/true);
+  for (int sequence = 0; problem.rotary && sequence < problem.batch; ++sequence) {
+    if (const LayoutFault fault = problem.rotary.fault(problem.queries, problem.keys, sequence)) {
+      throw_layout_fault(fault, sequence, /*of_keys=*/true);
+    }
+  }
 }
 
 }  // namespace
@@ -98,6 +106,7 @@ void finish(Problem& problem) {
 Problem make_problem(const Inputs& inputs, const Outputs& outputs, const Options& options) {
   Problem problem;
   read_inputs(inputs, options, problem);
+  read_cache(inputs, options, problem);
   read_options(options, problem);
 
   const Results written(inputs, Access::kWrite);
@@ -107,7 +116,12 @@ Problem make_problem(const Inputs& inputs, const Outputs& outputs, const Options
   problem.lse_residual = written.optional_statistic("lse_residual", outputs.lse_residual);
   require_own_memory(
       {{"out", problem.out}, {"lse", problem.lse}, {"lse_residual", problem.lse_residual}},
-      {{"q", problem.q}, {"k", problem.k}, {"v", problem.v}});
+      {{"q", problem.q},
+       {"k", problem.k},
+       {"v", problem.v},
+       {"qv", problem.qv},
+       {"the new k", problem.new_k},
+       {"the new v", problem.new_v}});
   finish(problem);
   return problem;
 }
@@ -115,8 +129,16 @@ Problem make_problem(const Inputs& inputs, const Outputs& outputs, const Options
 BackwardProblem make_backward_problem(const Inputs& inputs, const Outputs& outputs,
                                       const OutputGradients& output_gradients,
                                       const InputGradients& gradients, const Options& options) {
+  if (const char* feature = forward_only_feature(inputs, options)) {
+    refuse<UnsupportedError>("there is no backward with ", feature, ".");
+  }
   BackwardProblem problem;
   read_inputs(inputs, options, problem);
+  if (problem.head_dim > kMaxHeadDim) {
+    refuse("the backward's head size can be at most ", kMaxHeadDim, ", but that of q is ",
+           problem.head_dim, ".");
+  }
+  read_cache(inputs, options, problem);
   read_options(options, problem);
 
   const Results read(inputs, Access::kRead);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "rules/dropout.h"
+#include "rules/rotary.h"
 #include "rules/rows.h"
 #include "rules/visibility.h"
 #include "tilewise/attention.h"
@@ -9,6 +10,11 @@
 namespace tilewise {
 
 constexpr int kMaxHeadDim = 512;
+constexpr int kMaxLatentDim = 576;  // The forward's q and k may be this wide.
+
+constexpr DType statistics_type(DType inputs) {
+  return inputs == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
+}
 
 struct Problem {
   Device device;
@@ -33,7 +39,21 @@ struct Problem {
   Indices dropout_state;  // The seed and the offset, where there is dropout.
   int spare_multiprocessors = 0;
 
+  // Serving. The backward has none of this.
+  DType key_dtype = DType::kFloat32;  // Of k and v: dtype, or float8 if that has 16 bits.
+  View k_descale, v_descale;          // Optional, for float8: float32, by sequence and key head.
+  View qv;                            // Optional; like q, with value_dim columns. Never rotated.
+  bool v_within_k = false;            // v is the first value_dim columns of k.
+  // In dtype. Row i of keys.appended.extent(b), at batch index b, goes to row i of
+  // keys.append_extent(b), even in a call with no queries. A float8 cache stores x / descale,
+  // rounded to nearest and saturated. Attention then sees what was stored.
+  View new_k, new_v;  // new_v is null if v_within_k.
+  RotaryRule rotary;  // Comes with keys.lengths. Applies to q and new_k.
+  int key_splits = 0;
+  bool batch_invariant = false;
+
   int group_size() const { return heads / key_heads; }
+  bool appends() const { return static_cast<bool>(keys.appended); }
 };
 
 struct BackwardProblem : Problem {
@@ -43,13 +63,31 @@ struct BackwardProblem : Problem {
   View grad_sinks, delta;  // Optional.
 };
 
+// out = sum over parts of exp(part_lse - lse) * part_out, where lse = log(sum of exp(part_lse)).
+// A part with part_lse = -infinity is not read. With no other, out is 0 and lse is -infinity.
+struct MergeProblem {
+  Device device;
+  int parts = 0;  // Any count here may be 0.
+  int batch = 0;
+  int tokens = 0;
+  int heads = 0;
+  int dim = 0;
+  View part_out = {};  // The first part, of any float type.
+  View part_lse = {};  // In statistics_type(part_out.dtype), as is lse.
+  i64 out_part_stride = 0;
+  i64 lse_part_stride = 0;
+  View out = {};  // Of any float type.
+  View lse = {};  // Optional.
+};
+
 // These throw ValueError or TypeError. Offsets and lengths are checked too, if they are on the CPU.
 Problem make_problem(const Inputs& inputs, const Outputs& outputs, const Options& options);
 BackwardProblem make_backward_problem(const Inputs& inputs, const Outputs& outputs,
                                       const OutputGradients& output_gradients,
                                       const InputGradients& gradients, const Options& options);
+MergeProblem make_merge_problem(const Partials& partials, const Outputs& outputs);
 
-// The ValueError for bad offsets or lengths, wherever they were found.
+// The ValueError for a fault of a Layout or a RotaryRule, wherever it was found.
 [[noreturn]] void throw_layout_fault(const LayoutFault& fault, int sequence, bool of_keys);
 
 }  // namespace tilewise

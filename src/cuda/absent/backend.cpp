@@ -26,6 +26,10 @@ void backward(const BackwardProblem& /*problem*/, const Resources& /*resources*/
   throw UnsupportedError(kReason);
 }
 
+void merge(const MergeProblem& /*problem*/, const Resources& /*resources*/) {
+  throw UnsupportedError(kReason);
+}
+
 void throw_reported_fault() {}
 
 void describe(std::vector<Fact>& facts) {

@@ -1,0 +1,25 @@
+// What the GPU back end cannot run.
+#pragma once
+
+#include "problem/message.h"
+#include "problem/problem.h"
+
+namespace tilewise::cuda {
+
+inline void refuse_if(bool used, const char* feature) {
+  if (used) refuse<UnsupportedError>("the GPU back end does not support ", feature, ".");
+}
+
+inline void refuse_unbuilt(const Problem& problem) {
+  refuse_if(problem.keys.paged(), "a page table");
+  refuse_if(static_cast<bool>(problem.keys.entries), "cache entries");
+  refuse_if(static_cast<bool>(problem.keys.left_padding), "left padding");
+  refuse_if(problem.appends(), "appending to a cache");
+  refuse_if(static_cast<bool>(problem.rotary), "rotary embedding");
+  refuse_if(static_cast<bool>(problem.qv), "qv");
+  refuse_if(problem.head_dim > kMaxHeadDim, "head sizes above 512");
+  refuse_if(problem.key_dtype != problem.dtype, "a float8 cache");
+  refuse_if(problem.batch_invariant, "batch_invariant");
+}
+
+}  // namespace tilewise::cuda
