@@ -10,6 +10,7 @@
 #include <optional>
 
 #include "tilewise/error.h"
+#include "tilewise/functions.h"
 #include "tilewise/tensor.h"
 
 namespace tilewise {
@@ -79,7 +80,24 @@ struct Rotary {
   bool queries_advance = true;  // If false, all queries of sequence b have position positions[b].
 };
 
-// In order: scale, softcap, ALiBi, masks, softmax with sinks, dropout.
+// For each block of queries, the first `counts` of `indices` name blocks of keys, in any order.
+struct BlockList {
+  Tensor counts = {};   // Broadcasts to [batch, heads, query blocks].
+  Tensor indices = {};  // Broadcasts to [batch, heads, query blocks, any].
+};
+
+// Hides whole blocks of scores, at no cost. Give a grid, or one or both of the lists.
+struct BlockMask {
+  std::int64_t block_queries = 128;
+  std::int64_t block_keys = 128;
+  Tensor grid = {};  // bool; broadcasts to [batch, heads, query blocks, key blocks].
+  BlockList partial =
+      {};               // Kept. In these, and in the grid's, a mask function hides single scores.
+  BlockList full = {};  // Kept, without asking the mask function.
+};
+
+// In order: scale, softcap, ALiBi, bias, score function, masks, softmax with sinks, dropout.
+// A query sees a key if every mask allows it, and their score is not minus infinity.
 struct Options {
   std::optional<double> scale = {};  // Default: 1 / sqrt(head size of q, plus that of qv).
   bool causal = false;               // The same as window.right = 0.
@@ -103,6 +121,13 @@ struct Options {
   // The bits of a sequence's out and lse depend on that sequence alone: not on its batch mates, its
   // place in the batch or the cache, the cache's capacity, or the number of threads.
   bool batch_invariant = false;
+
+  // These need dense q, k and v, with no lengths and no cache.
+  Tensor mask = {};  // bool; broadcasts to [batch, heads, queries, keys]. True keeps.
+  Tensor bias = {};  // Any float type; broadcasts likewise. Added to the scores.
+  BlockMask block_mask = {};
+  Functions functions = {};
+  Captured captured = {};
 };
 
 // Query head h reads key head h / (query heads / key heads). v's head size may differ from q's.
@@ -134,6 +159,10 @@ struct InputGradients {
   Tensor v;
   Tensor sinks = {};  // [heads], in the row statistics' type.
   Tensor delta = {};  // A row statistic: sum(grad_out * out) - grad_lse.
+  Tensor bias = {};  // In the bias's shape and type: summed over the axes that it broadcasts along.
+  // None, or one for each captured tensor: absent, or of its shape, contiguous, and in the row
+  // statistics' type.
+  std::span<const Tensor> captured = {};
 };
 
 // What a GPU call runs on. CPU calls need none of it.
@@ -147,7 +176,8 @@ void attention(const Inputs& inputs, const Outputs& outputs, const Options& opti
                const Resources& resources = {});
 
 // `outputs` is trusted: pass those of a whole sequence with a part of its keys, and the result is
-// that part's share of the gradients. The same arguments give the same bits on every run.
+// that part's share of the gradients. The same arguments give the same bits on every run, but for
+// the gradients of captured tensors and of a broadcast bias, which are summed in any order.
 void attention_backward(const Inputs& inputs, const Outputs& outputs,
                         const OutputGradients& output_gradients, const InputGradients& gradients,
                         const Options& options = {}, const Resources& resources = {});

@@ -136,6 +136,23 @@ View Argument::as_table() const {
           .dim_stride = stride_from_end(1)};
 }
 
+ScoreView Argument::as_scores() const {
+  return {.data = data(),
+          .dtype = tensor_.dtype,
+          .batch_stride = broadcast_stride(4),
+          .head_stride = broadcast_stride(3),
+          .query_stride = broadcast_stride(2),
+          .key_stride = broadcast_stride(1)};
+}
+
+ScoreView Argument::as_score_rows() const {
+  return {.data = data(),
+          .dtype = tensor_.dtype,
+          .batch_stride = broadcast_stride(3),
+          .head_stride = broadcast_stride(2),
+          .query_stride = broadcast_stride(1)};
+}
+
 Indices Argument::as_indices() const {
   return {.data = data(), .stride = stride_from_end(1), .dtype = tensor_.dtype};
 }

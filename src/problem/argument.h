@@ -5,6 +5,7 @@
 #include <initializer_list>
 
 #include "problem/message.h"
+#include "rules/masks.h"
 #include "rules/rows.h"
 #include "tilewise/tensor.h"
 
@@ -30,10 +31,12 @@ class Argument {
   const Argument& require_integer() const;
   const Argument& require_no_overlap() const;
 
-  View as_rows() const;       // From [batch,] tokens, heads, dim.
-  View as_statistic() const;  // From [batch,] heads, tokens.
-  View as_per_head() const;   // From [batch,] heads.
-  View as_table() const;      // From tokens, dim.
+  View as_rows() const;             // From [batch,] tokens, heads, dim.
+  View as_statistic() const;        // From [batch,] heads, tokens.
+  View as_per_head() const;         // From [batch,] heads.
+  View as_table() const;            // From tokens, dim.
+  ScoreView as_scores() const;      // From [[[batch,] heads,] queries,] keys.
+  ScoreView as_score_rows() const;  // From [[batch,] heads,] queries.
   Indices as_indices() const;
 
  private:

@@ -206,6 +206,12 @@ void throw_layout_fault(const LayoutFault& fault, int sequence, bool of_keys) {
     case LayoutFault::kPositionOutside:
       refuse("the rotary tables have ", fault.bound, " positions, but sequence ", sequence,
              " needs position ", fault.value, ".");
+    case LayoutFault::kBlockCountOutside:
+      refuse("the block mask's lists have room for ", fault.bound,
+             " blocks, but a count of sequence ", sequence, " is ", fault.value, ".");
+    case LayoutFault::kBlockOutside:
+      refuse("the keys make ", fault.bound, " blocks, but the block mask gives sequence ", sequence,
+             " block ", fault.value, ".");
     default:
       refuse(names.lengths, " must fit their sequences, but sequence ", sequence, " has room for ",
              fault.bound, " tokens and the length ", fault.value, ".");

@@ -94,6 +94,7 @@ void finish(Problem& problem) {
   if (problem.device.kind != Device::Kind::kCpu) return;
   check_sequences(problem.queries, problem.batch, /*of_keys=*/false);
   check_sequences(problem.keys, problem.batch, /*of_keys=*/true);
+  check_block_lists(problem);
   for (int sequence = 0; problem.rotary && sequence < problem.batch; ++sequence) {
     if (const LayoutFault fault = problem.rotary.fault(problem.queries, problem.keys, sequence)) {
       throw_layout_fault(fault, sequence, /*of_keys=*/true);
@@ -108,6 +109,7 @@ Problem make_problem(const Inputs& inputs, const Outputs& outputs, const Options
   read_inputs(inputs, options, problem);
   read_cache(inputs, options, problem);
   read_options(options, problem);
+  read_masks(inputs, options, problem);
 
   const Results written(inputs, Access::kWrite);
   if (outputs.lse_residual && !outputs.lse) refuse("lse_residual was given without lse.");
@@ -120,6 +122,7 @@ Problem make_problem(const Inputs& inputs, const Outputs& outputs, const Options
        {"k", problem.k},
        {"v", problem.v},
        {"qv", problem.qv},
+       {"bias", {problem.bias.data}},
        {"the new k", problem.new_k},
        {"the new v", problem.new_v}});
   finish(problem);
@@ -140,6 +143,7 @@ BackwardProblem make_backward_problem(const Inputs& inputs, const Outputs& outpu
   }
   read_cache(inputs, options, problem);
   read_options(options, problem);
+  read_masks(inputs, options, problem);
 
   const Results read(inputs, Access::kRead);
   problem.out = read.output("out", outputs.out);
@@ -159,15 +163,18 @@ BackwardProblem make_backward_problem(const Inputs& inputs, const Outputs& outpu
                              .require_vector(problem.heads, "one for each query head")
                              .as_per_head();
   }
+  read_mask_gradients(gradients, options, problem);
   require_own_memory({{"grad_q", problem.grad_q},
                       {"grad_k", problem.grad_k},
                       {"grad_v", problem.grad_v},
                       {"grad_sinks", problem.grad_sinks},
-                      {"delta", problem.delta}},
+                      {"delta", problem.delta},
+                      {"grad_bias", {problem.grad_bias.data}}},
                      {{"q", problem.q},
                       {"k", problem.k},
                       {"v", problem.v},
                       {"sinks", problem.sinks},
+                      {"bias", {problem.bias.data}},
                       {"out", problem.out},
                       {"lse", problem.lse},
                       {"lse_residual", problem.lse_residual},

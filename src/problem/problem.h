@@ -1,7 +1,13 @@
 // A call, validated and normalised. Back ends see nothing else, and check nothing again.
 #pragma once
 
+#include <array>
+#include <memory>
+#include <vector>
+
+#include "problem/programs.h"
 #include "rules/dropout.h"
+#include "rules/masks.h"
 #include "rules/rotary.h"
 #include "rules/rows.h"
 #include "rules/visibility.h"
@@ -52,6 +58,22 @@ struct Problem {
   int key_splits = 0;
   bool batch_invariant = false;
 
+  // All optional. With any of these, no layout is ragged and there is no qv or float8 cache.
+  // Scores go: scale, softcap, ALiBi, bias, score function, masks. Add the bias before converting
+  // to base 2: a row of the lowest finite float averages v. A hidden key's score is replaced by
+  // minus infinity, even if it is NaN.
+  ScoreView mask_tensor;
+  ScoreView bias;
+  BlockMaskRule block_mask;  // A GPU reports fault() with the batch index as its sequence.
+  const Programs* functions = nullptr;
+  std::shared_ptr<Captures> captures;  // Comes with functions.
+  bool large_captures = false;         // Some tensor's offsets need more than 32 bits.
+
+  bool has_mask_function() const { return functions != nullptr && functions->mask; }
+  bool has_score_function() const { return functions != nullptr && functions->score; }
+  bool has_scores() const {
+    return batch > 0 && heads > 0 && queries.tokens > 0 && keys.tokens > 0;
+  }
   int group_size() const { return heads / key_heads; }
   bool appends() const { return static_cast<bool>(keys.appended); }
 };
@@ -61,6 +83,19 @@ struct BackwardProblem : Problem {
   View grad_lse;  // Optional.
   View grad_q, grad_k, grad_v;
   View grad_sinks, delta;  // Optional.
+
+  // Optional, in the bias's type. Sum in the statistics' type over each axis where bias_shape is 1,
+  // and write every element: those of hidden keys are 0. The bias itself may have more strides of
+  // 0.
+  ScoreView grad_bias;
+  std::array<i64, 4> bias_shape = {};
+
+  // Each Capture::gradient that is not null, for the back end to zero before it adds to them.
+  struct Buffer {
+    void* data;
+    i64 elements;
+  };
+  std::vector<Buffer> captured_gradients;
 };
 
 // out = sum over parts of exp(part_lse - lse) * part_out, where lse = log(sum of exp(part_lse)).
@@ -87,7 +122,7 @@ BackwardProblem make_backward_problem(const Inputs& inputs, const Outputs& outpu
                                       const InputGradients& gradients, const Options& options);
 MergeProblem make_merge_problem(const Partials& partials, const Outputs& outputs);
 
-// The ValueError for a fault of a Layout or a RotaryRule, wherever it was found.
+// The ValueError for a fault of a Layout, RotaryRule or BlockMaskRule, wherever it was found.
 [[noreturn]] void throw_layout_fault(const LayoutFault& fault, int sequence, bool of_keys);
 
 }  // namespace tilewise

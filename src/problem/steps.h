@@ -17,4 +17,12 @@ const char* forward_only_feature(const Inputs& inputs, const Options& options);
 // Everything that changes scores or weights.
 void read_options(const Options& options, Problem& problem);
 
+// Mask and bias tensors, the block mask, and user functions.
+void read_masks(const Inputs& inputs, const Options& options, Problem& problem);
+void read_mask_gradients(const InputGradients& gradients, const Options& options,
+                         BackwardProblem& problem);
+
+// Reads the lists, so they must be on the CPU.
+void check_block_lists(const Problem& problem);
+
 }  // namespace tilewise

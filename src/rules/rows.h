@@ -60,6 +60,8 @@ struct LayoutFault {
     kEntryOutside,
     kPageOutside,
     kPositionOutside,
+    kBlockCountOutside,
+    kBlockOutside,
   };
   Kind kind = kNone;
   i64 value = 0;
