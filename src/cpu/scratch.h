@@ -32,8 +32,7 @@ class Scratch {
     return {take<T>(round_up<i64>(rows, kMaxLanes) * stride), stride};
   }
 
-  // Its rows lie an odd number of cache lines apart, so that a walk down a column uses every set of
-  // the cache.
+  // Its rows lie an odd number of cache lines apart, so a walk down a column uses every cache set.
   template <class T>
   Matrix<T> matrix(i64 rows, i64 columns) {
     const i64 stride = round_up<i64>(columns, kMaxLanes) | 64 / i64{sizeof(T)};

@@ -18,10 +18,12 @@ int threads_for(double work);
 // How tasks are dealt to threads. A thread does its own in order, and then helps with the others'.
 // So the same call finds its data in the same caches, and a slow core holds nobody up.
 enum class Deal {
-  kInRuns,    // Neighbours go to one thread: for tasks of one size.
-  kInTurn,    // Like cards: for tasks that shrink.
-  kOnDemand,  // After the first round, from one pile: no task waits for one that a busy thread
-              // holds.
+  // Neighbours go to one thread: for tasks of one size.
+  kInRuns,
+  // Like cards: for tasks that shrink.
+  kInTurn,
+  // After the first round, from one pile: no task waits for one that a busy thread holds.
+  kOnDemand,
 };
 
 // How far a task has come, for the task that follows it.

@@ -154,8 +154,7 @@ class HalfProduct {
   int word_ = 0;
 };
 
-// As in FlashAttention-3, the softmax of one half of the queries runs during a product of the
-// other.
+// As in FlashAttention-3, one half of the queries' softmax runs during the other half's product.
 template <class Unit>
 bool overlapped_step(const Product<float>& scores, const ScoreTile<float>& tile,
                      const DropoutTile& dropout, SoftmaxLanes<float>& lanes,

@@ -83,8 +83,7 @@ struct Vectors {
   TILEWISE_INLINE static Vec max(Vec a, Vec b) { return a > b ? a : b; }
   TILEWISE_INLINE static Vec min(Vec a, Vec b) { return a < b ? a : b; }
 
-  // 2^t = 2^floor(t) * power(t - floor(t)), with 0 for anything too small and infinity for too
-  // large.
+  // 2^t = 2^floor(t) * power(t - floor(t)), or 0 or infinity out of range.
   template <class Power>
   TILEWISE_INLINE static Vec exp2_by(Vec t, Power power) {
     constexpr int kFractionBits = std::numeric_limits<Real>::digits - 1;
