@@ -1,5 +1,6 @@
 // The forward pass: FlashAttention-2, Algorithm 1. A task's panels of Q and O stay in the
 // second-level cache while blocks of K and V stream past, each packed once for all the panels.
+#include <optional>
 #include <span>
 
 #include "cpu/dispatch.h"
@@ -51,6 +52,7 @@ class ForwardWorker {
 
  private:
   void attend(const ForwardTask& task) {
+    if (!lease_) lease_.emplace(engine_);
     const Tile& tile = task.tile;
     const auto panels = all_panels_.first(tile.panels());
     for (int index = 0; auto& panel : panels) {
@@ -90,33 +92,24 @@ class ForwardWorker {
   void step(ForwardPanel<Real>& panel, Interval keys) {
     if (keys.empty()) return;
     ScoreTile<Real> tile{scores_, keys.size(), panel.rows.count, static_cast<Real>(problem_.scale)};
-    const DropoutTile dropout = tickets_.tile(panel, keys);
-    // S^T = K Q^T
-    const Product<Real> scores{.a = k_.rows_from(keys.begin),
-                               .b = panel.q,
-                               .c = scores_,
-                               .rows = tile.keys,
-                               .columns = tile.queries,
-                               .depth = engine_.words(problem_.head_dim),
-                               .upcoming = prefetcher_.upcoming()};
-    // O^T = O^T diag(rescale) + V^T P^T
-    const Product<Real> outputs{.a = v_.transposed_from(keys.begin),
-                                .b = {scores_.data, scores_.stride * engine_.per_word},
-                                .c = panel.o,
-                                .rows = problem_.value_dim,
-                                .columns = tile.queries,
-                                .depth = engine_.words(tile.keys),
-                                .accumulate = true,
-                                .rescale = panel.softmax.rescale,
-                                .upcoming = prefetcher_.upcoming()};
-    if (engine_.overlapped_step && !panel.needs_transform(problem_, keys) &&
-        engine_.overlapped_step(scores, tile, dropout, panel.softmax, outputs)) {
-      return;
-    }
-    engine_.multiply(scores);
+    engine_.multiply({.a = k_.rows_from(keys.begin),  // S^T = K Q^T
+                      .b = panel.q,
+                      .c = scores_,
+                      .rows = tile.keys,
+                      .columns = tile.queries,
+                      .depth = engine_.words(problem_.head_dim),
+                      .upcoming = prefetcher_.upcoming()});
     panel.score(problem_, engine_, keys, tile);
-    engine_.softmax(tile, dropout, panel.softmax);
-    engine_.multiply(outputs);
+    engine_.softmax(tile, tickets_.tile(panel, keys), panel.softmax);
+    engine_.multiply({.a = v_.transposed_from(keys.begin),  // O^T = O^T diag(rescale) + V^T P^T
+                      .b = {scores_.data, scores_.stride * engine_.per_word},
+                      .c = panel.o,
+                      .rows = problem_.value_dim,
+                      .columns = tile.queries,
+                      .depth = engine_.words(tile.keys),
+                      .accumulate = true,
+                      .rescale = panel.softmax.rescale,
+                      .upcoming = prefetcher_.upcoming()});
   }
 
   // The same steps for few rows. Neighbouring heads usually share pages of K and V, so each panel
@@ -185,7 +178,7 @@ class ForwardWorker {
   ResultWriter<Real> writer_;
   const ForwardSchedule& schedule_;
   TaskQueue& queue_;
-  EngineLease lease_{engine_};
+  std::optional<EngineLease> lease_;  // Decoding needs none.
   Scratch scratch_;
   std::span<ForwardPanel<Real>> all_panels_;
   Prefetcher prefetcher_{problem_, engine_.key_block};

@@ -164,12 +164,6 @@ struct Kernels {
   void (*few_outputs)(const ScoreTile<Real>& weights, const Rows& values, const Real* rescale,
                       Matrix<Real> outputs, const Rows& upcoming);
 
-  // Optional: both products and the softmax between them, overlapped, for a tile that needs no
-  // transform. False if it does not take this shape.
-  bool (*overlapped_step)(const Product<Real>& scores, const ScoreTile<Real>& tile,
-                          const DropoutTile& dropout, SoftmaxLanes<Real>& lanes,
-                          const Product<Real>& outputs) = nullptr;
-
   // Optional: what a thread does before its first product and after its last.
   void (*enter)() = nullptr;
   void (*leave)() = nullptr;

@@ -96,12 +96,10 @@ TILEWISE_INLINE typename V::Vec column_max(Matrix<typename V::Real> values, int 
 }
 
 // m' = max(m, rowmax S);  P = exp(S - m');  l' = exp(m - m') l + rowsum P.  The scale is positive.
-// This does one vector of queries, and calls `meanwhile` once for each row of words.
-template <class V, class Meanwhile>
+template <class V>
 TILEWISE_INLINE void softmax_column(const ScoreTile<typename V::Real>& tile,
                                     const DropoutTile& dropout_tile,
-                                    SoftmaxLanes<typename V::Real>& lanes, int lane,
-                                    Meanwhile&& meanwhile) {
+                                    SoftmaxLanes<typename V::Real>& lanes, int lane) {
   using Vec = typename V::Vec;
   const int keys = tile.keys;
   const auto values = tile.values.from(0, lane);
@@ -115,7 +113,6 @@ TILEWISE_INLINE void softmax_column(const ScoreTile<typename V::Real>& tile,
   Vec rounded_sum = {};
   with_weigher<V>(tile.scale, reference, Vec{}, [&](auto weigh) TILEWISE_INLINE_LAMBDA {
     for (int key = 0; key < keys; key += V::kPerWord) {
-      meanwhile();
       Vec weights[V::kPerWord];
       TILEWISE_UNROLL
       for (int i = 0; i < V::kPerWord; ++i) {
@@ -145,7 +142,7 @@ template <class V>
 void softmax(const ScoreTile<typename V::Real>& tile, const DropoutTile& dropout,
              SoftmaxLanes<typename V::Real>& lanes) {
   for (int lane = 0; lane < tile.queries; lane += V::kLanes) {
-    softmax_column<V>(tile, dropout, lanes, lane, [] {});
+    softmax_column<V>(tile, dropout, lanes, lane);
   }
 }
 

@@ -89,7 +89,7 @@ TEST(Cpu, RandomCombinationsOfAllOptions) {
   std::cout << "ran " << random_cases() << " cases\n";
 }
 
-// Unmasked tiles of usual sizes, which AMX overlaps. A large scale makes their maxima move.
+// Unmasked tiles of usual sizes. A large scale makes their maxima move.
 TEST(Cpu, WholeTiles) {
   for (const int dim : {32, 96}) {
     for (const double scale : {0.1, 1.0}) {
