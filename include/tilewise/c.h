@@ -7,7 +7,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define TILEWISE_C_VERSION 1
+#define TILEWISE_C_VERSION 2
 
 #ifdef __cplusplus
 extern "C" {
@@ -31,6 +31,8 @@ enum {
   TILEWISE_FLOAT64 = 4,
   TILEWISE_INT32 = 5,
   TILEWISE_INT64 = 6,
+  TILEWISE_FLOAT8_E4M3 = 7,
+  TILEWISE_BOOL = 8,
 };
 
 enum { TILEWISE_CPU = 0, TILEWISE_CUDA = 1 };
@@ -45,6 +47,25 @@ typedef struct tilewise_tensor {
   int64_t shape[5];
   int64_t strides[5];  // In elements.
 } tilewise_tensor;
+
+// tilewise/functions.h describes graphs.
+typedef struct tilewise_node {
+  const char* op;  // The name of an Op, spelled like "less_equal".
+  int32_t operand_count;
+  int32_t operands[5];
+  int64_t integer;
+  double real;
+} tilewise_node;
+
+typedef struct tilewise_graph {
+  const tilewise_node* nodes;
+  size_t node_count;
+  const tilewise_tensor* tensors;  // Only their dtype and rank are read.
+  size_t tensor_count;
+  int32_t score, mask;  // A node, or -1.
+} tilewise_graph;
+
+typedef struct tilewise_functions tilewise_functions;
 
 typedef struct tilewise_call {
   size_t size;  // sizeof(tilewise_call), as the caller compiled it.
@@ -74,6 +95,26 @@ typedef struct tilewise_call {
   void* stream;
   void* workspace;
   size_t workspace_bytes;
+
+  // From version 2.
+  tilewise_tensor qv;
+  tilewise_tensor cache_entries, left_padding, page_table, k_descale, v_descale;
+  tilewise_tensor new_k, new_v, new_offsets;
+  tilewise_tensor rotary_cos, rotary_sin, rotary_positions;
+  int32_t rotary_interleaved;
+  int32_t rotary_queries_stay;  // The opposite of queries_advance.
+  int32_t key_splits;
+  int32_t batch_invariant;
+
+  tilewise_tensor mask, bias, grad_bias;
+  int64_t block_queries, block_keys;  // 0: 128.
+  tilewise_tensor block_grid, partial_counts, partial_indices, full_counts, full_indices;
+  const tilewise_functions* functions;
+  const tilewise_tensor* captured_tensors;
+  const tilewise_tensor* grad_captured;  // Null, or one for each captured tensor.
+  const double* captured_reals;
+  const int32_t* captured_integers;
+  size_t captured_tensor_count, captured_real_count, captured_integer_count;
 } tilewise_call;
 // NOLINTEND(readability-identifier-naming)
 
@@ -89,7 +130,16 @@ tilewise_status tilewise_attention_backward(const tilewise_call* call);
 tilewise_status tilewise_attention_workspace_bytes(const tilewise_call* call, size_t* bytes);
 tilewise_status tilewise_attention_backward_workspace_bytes(const tilewise_call* call,
                                                             size_t* bytes);
+// `lse` may be null.
+tilewise_status tilewise_merge(const tilewise_tensor* partial_out,
+                               const tilewise_tensor* partial_lse, const tilewise_tensor* out,
+                               const tilewise_tensor* lse, void* stream);
 tilewise_status tilewise_check_device_errors(void);
+
+// Validates and differentiates a graph, which is not needed afterwards.
+tilewise_status tilewise_functions_create(const tilewise_graph* graph,
+                                          tilewise_functions** functions);
+void tilewise_functions_destroy(tilewise_functions* functions);
 
 // The message of this thread's last failure. It lasts until the next one.
 const char* tilewise_last_error(void);

@@ -6,6 +6,7 @@
 #include <string>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 namespace tilewise::python {
 namespace {
@@ -28,6 +29,23 @@ class Reader {
       std::swap(rows.strides[rows.rank - 2], rows.strides[rows.rank - 3]);
     }
     return rows;
+  }
+
+  Tensor optional_rows(const char* name) { return skip_none() ? Tensor{} : rows(name); }
+
+  // The next item is a sequence, each of whose items `read` takes from a reader.
+  template <class Read>
+  auto list(Read read) {
+    const nb::tuple items(next());
+    Reader reader(library_, items);
+    std::vector<decltype(read(reader))> values;
+    for (std::size_t i = 0; i < items.size(); ++i) values.push_back(read(reader));
+    return values;
+  }
+
+  Functions functions() {
+    if (skip_none()) return {};
+    return nb::cast<Functions>(nb::module_::import_("tilewise._functions").attr("load")(next()));
   }
 
   template <class Number>
@@ -86,6 +104,9 @@ class Reader {
 
 struct CallOptions : Options {
   bool heads_first = false;
+  std::vector<Tensor> captured_tensors;
+  std::vector<double> captured_reals;
+  std::vector<int> captured_integers;
 };
 
 // In the order of the fields of tilewise._options.Options.
@@ -104,6 +125,8 @@ CallOptions read_options(Reader reader) {
   options.shard.head_offset = reader.number<std::int64_t>("head_offset");
   options.spare_multiprocessors = reader.number<int>("spare_multiprocessors");
   options.heads_first = reader.flag();
+  options.key_splits = reader.number<int>("key_splits");
+  options.batch_invariant = reader.flag();
   options.sinks = reader.optional_tensor("sinks");
   options.alibi_slopes = reader.optional_tensor("alibi_slopes");
   options.dropout.state = reader.optional_tensor("dropout_seed");
@@ -112,6 +135,45 @@ CallOptions read_options(Reader reader) {
   options.queries.lengths = reader.optional_tensor("seqused_q");
   options.keys.lengths = reader.optional_tensor("seqused_k");
   return options;
+}
+
+// In the order of the fields of tilewise._options.Cache.
+void read_cache(Reader reader, Inputs& inputs, Options& options) {
+  options.cache.page_table = reader.optional_tensor("page_table");
+  options.append.k = reader.optional_rows("new_k");
+  options.append.v = reader.optional_rows("new_v");
+  options.append.offsets = reader.optional_tensor("cu_seqlens_new");
+  options.cache.entries = reader.optional_tensor("cache_index");
+  options.cache.left_padding = reader.optional_tensor("left_padding");
+  options.rotary.cos = reader.optional_tensor("rotary_cos");
+  options.rotary.sin = reader.optional_tensor("rotary_sin");
+  options.rotary.positions = reader.optional_tensor("rotary_positions");
+  options.rotary.interleaved = reader.flag();
+  options.rotary.queries_advance = reader.flag();
+  inputs.qv = reader.optional_rows("qv");
+  options.cache.k_descale = reader.optional_tensor("k_descale");
+  options.cache.v_descale = reader.optional_tensor("v_descale");
+}
+
+// In the order of the fields of tilewise._options.Masks.
+void read_masks(Reader reader, CallOptions& options) {
+  BlockMask& blocks = options.block_mask;
+  blocks.block_queries = reader.number<std::int64_t>("block_size");
+  blocks.block_keys = reader.number<std::int64_t>("block_size");
+  options.mask = reader.optional_tensor("mask");
+  options.bias = reader.optional_tensor("bias");
+  blocks.grid = reader.optional_tensor("block_mask");
+  blocks.partial = {reader.optional_tensor("kv_num_blocks"), reader.optional_tensor("kv_indices")};
+  blocks.full = {reader.optional_tensor("full_kv_num_blocks"),
+                 reader.optional_tensor("full_kv_indices")};
+  options.functions = reader.functions();
+  options.captured_reals =
+      reader.list([](Reader& item) { return item.number<double>("a captured real"); });
+  options.captured_integers =
+      reader.list([](Reader& item) { return item.number<int>("a captured integer"); });
+  options.captured_tensors =
+      reader.list([](Reader& item) { return item.tensor("a captured tensor"); });
+  options.captured = {options.captured_tensors, options.captured_reals, options.captured_integers};
 }
 
 Inputs read_inputs(Reader& reader) {
@@ -147,10 +209,14 @@ void run(const Library& library, nb::handle q, Device device, bool heads_first,
 
 }  // namespace
 
-void forward(const Library& library, const nb::tuple& tensors, const nb::tuple& python_options) {
-  const CallOptions options = read_options({library, python_options});
+void forward(const Library& library, const nb::tuple& tensors, const nb::tuple& python_options,
+             nb::handle cache, nb::handle masks) {
+  CallOptions options = read_options({library, python_options});
   Reader reader(library, tensors, options.heads_first);
-  const Inputs inputs = read_inputs(reader);
+  Inputs inputs = read_inputs(reader);
+  if (!cache.is_none())
+    read_cache({library, nb::cast<nb::tuple>(cache), options.heads_first}, inputs, options);
+  if (!masks.is_none()) read_masks({library, nb::cast<nb::tuple>(masks)}, options);
   const Outputs outputs = read_outputs(reader);
   run(
       library, tensors[0], inputs.q.device, options.heads_first,
@@ -158,21 +224,39 @@ void forward(const Library& library, const nb::tuple& tensors, const nb::tuple& 
       [&](const Resources& resources) { attention(inputs, outputs, options, resources); });
 }
 
-void backward(const Library& library, const nb::tuple& tensors, const nb::tuple& python_options) {
-  const CallOptions options = read_options({library, python_options});
+void backward(const Library& library, const nb::tuple& tensors, const nb::tuple& python_options,
+              nb::handle masks) {
+  CallOptions options = read_options({library, python_options});
   Reader reader(library, tensors, options.heads_first);
   const Inputs inputs = read_inputs(reader);
   const Outputs outputs = read_outputs(reader);
   const OutputGradients given{reader.rows("grad_out"), reader.optional_tensor("grad_lse")};
-  const InputGradients wanted{reader.rows("grad_q"), reader.rows("grad_k"), reader.rows("grad_v"),
-                              reader.optional_tensor("grad_sinks"),
-                              reader.optional_tensor("delta")};
+  InputGradients wanted{reader.rows("grad_q"), reader.rows("grad_k"), reader.rows("grad_v"),
+                        reader.optional_tensor("grad_sinks"), reader.optional_tensor("delta")};
+  std::vector<Tensor> captured_gradients;
+  if (!masks.is_none()) {
+    read_masks({library, nb::cast<nb::tuple>(masks)}, options);
+    wanted.bias = reader.optional_tensor("grad_bias");
+    captured_gradients.resize(options.captured_tensors.size());
+    for (Tensor& gradient : captured_gradients) gradient = reader.optional_tensor("a gradient");
+    wanted.captured = captured_gradients;
+  }
   run(
       library, tensors[0], inputs.q.device, options.heads_first,
       [&] { return attention_backward_workspace_bytes(inputs, outputs, given, wanted, options); },
       [&](const Resources& resources) {
         attention_backward(inputs, outputs, given, wanted, options, resources);
       });
+}
+
+void merge_partials(const Library& library, const nb::tuple& tensors) {
+  Reader reader(library, tensors);
+  const Partials partials{reader.tensor("outs"), reader.tensor("lses")};
+  const Outputs outputs{reader.tensor("out"), reader.tensor("lse")};
+  run(
+      library, tensors[0], partials.out.device, /*heads_first=*/false,
+      [] { return std::size_t{0}; },
+      [&](const Resources& resources) { merge(partials, outputs, resources); });
 }
 
 }  // namespace tilewise::python

@@ -9,6 +9,8 @@ namespace {
 
 using Code = nb::dlpack::dtype_code;
 
+constexpr auto kFloat8E4M3 = static_cast<Code>(10);  // kDLFloat8_e4m3fn.
+
 // DLPack's DLManagedTensorVersioned.
 struct VersionedTensor {
   std::uint32_t major_version;
@@ -43,11 +45,13 @@ DType to_dtype(nb::dlpack::dtype dtype, const char* name) {
   if (is(Code::Float, 16)) return DType::kFloat16;
   if (is(Code::Float, 32)) return DType::kFloat32;
   if (is(Code::Float, 64)) return DType::kFloat64;
+  if (is(kFloat8E4M3, 8)) return DType::kFloat8E4M3;
+  if (is(Code::Bool, 8)) return DType::kBool;
   if (is(Code::Int, 32)) return DType::kInt32;
   if (is(Code::Int, 64)) return DType::kInt64;
   throw TypeError(std::string("attention: ") + name + " is " + name_of(dtype) +
-                  ", but values must be float16, bfloat16, float32 or float64, and indices int32 "
-                  "or int64.");
+                  ", but values must be float16, bfloat16, float32 or float64, indices int32 "
+                  "or int64, and masks bool. A cache may also be float8_e4m3fn.");
 }
 
 Device to_device(nb::dlpack::device device, const char* name) {

@@ -7,6 +7,7 @@
 #include "call.h"
 #include "cuda/driver.h"
 #include "cuda/runtime.h"
+#include "functions.h"
 #include "library.h"
 #include "tilewise/attention.h"
 #include "tilewise/info.h"
@@ -34,7 +35,8 @@ nb::object attend_or_route(const Torch& torch, nb::handle q, nb::handle k, nb::h
   const Route route = torch.route(nb::make_tuple(q, k, v), options);
   nb::object out = route == Route::kDirect ? torch.new_common_output(q, v) : nb::none();
   if (out.is_none()) return nb::int_(static_cast<int>(route));
-  forward(torch, nb::make_tuple(q, k, v, out, nb::none(), nb::none()), options);
+  forward(torch, nb::make_tuple(q, k, v, out, nb::none(), nb::none()), options, nb::none(),
+          nb::none());
   return out;
 }
 
@@ -53,7 +55,11 @@ void define(nb::module_& module) {
   nb::set_leak_warnings(false);  // PyTorch keeps operators, and what they refer to, past exit.
   nb::register_exception_translator(translate_error);
 
-  nb::class_<Library>(module, "Library").def("forward", forward).def("backward", backward);
+  nb::class_<Functions>(module, "Functions").def(nb::new_(&make_functions));
+  nb::class_<Library>(module, "Library")
+      .def("forward", forward, nb::arg(), nb::arg(), nb::arg() = nb::none(), nb::arg() = nb::none())
+      .def("backward", backward, nb::arg(), nb::arg(), nb::arg() = nb::none())
+      .def("merge", merge_partials);
   nb::class_<Capsules, Library>(module, "Capsules").def(nb::init<std::uintptr_t, nb::callable>());
   nb::class_<Torch, Library>(module, "Torch")
       .def(nb::init<nb::handle>())
@@ -70,7 +76,7 @@ void define(nb::module_& module) {
   module.def("wait_for_default_stream", wait_for_default_stream,
              nb::call_guard<nb::gil_scoped_release>());
   module.def("check_device_errors", check_device_errors,
-             "Raise the ValueError for bad offsets or lengths that a finished GPU call has found.");
+             "Raise the ValueError for bad indices that a finished GPU call has found.");
 }
 
 }  // namespace

@@ -3,10 +3,10 @@
 import importlib
 from types import ModuleType
 
-from tilewise._api import attention, attention_backward
+from tilewise._api import attention, attention_backward, merge
 from tilewise._core import check_device_errors
 
-__all__ = ["attention", "attention_backward", "check_device_errors"]
+__all__ = ["attention", "attention_backward", "check_device_errors", "merge"]
 
 _NEED_TORCH = ("flash_attn", "flash_attn_interface", "torch")
 

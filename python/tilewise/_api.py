@@ -1,9 +1,16 @@
 """The native calls, for PyTorch tensors and for any other DLPack array."""
 
-from typing import Any, Literal, TypeVar
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from tilewise import _arrays
+from tilewise._keywords import FEATURES, Features, read_features
 from tilewise._options import Options
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 Array = TypeVar("Array")
 Window = tuple[int | None, int | None]
@@ -34,10 +41,14 @@ def attention(
     key_offset: int = 0,
     head_offset: int = 0,
     spare_multiprocessors: int = 0,
+    key_splits: int = 0,
+    batch_invariant: bool = False,
+    **features: Unpack[Features],
 ) -> Any:
     """Return softmax(scale * q k^T) v, as the same kind of array as q.
 
-    On PyTorch tensors the results are differentiable in q, k, v and sinks.
+    On PyTorch tensors the results are differentiable in q, k, v, the sinks, the bias and the
+    tensors that score_mod captures.
 
     Args:
         q: [batch, tokens, heads, dim], or [tokens, heads, dim] with `cu_seqlens_q`.
@@ -64,6 +75,28 @@ def attention(
         key_offset: Added to every key's position.
         head_offset: Added to the head index that dropout sees.
         spare_multiprocessors: How many to leave free, for communication kernels.
+        key_splits: Cut a sequence's keys into at most this many parallel parts. 0 is automatic.
+        batch_invariant: The bits of a sequence's out and lse depend on that sequence alone.
+
+    With these, k and v are caches that seqused_k says how far are filled. There is no backward.
+        page_table: [batch, pages]: k and v are [pages, page size, heads, dim].
+        cache_index: [batch]: each sequence's entry of the cache, or its row of the page table.
+        left_padding: [batch]: the slot of each sequence's first key.
+        new_k, new_v: [batch, tokens, heads, dim]: written into k and v before attending.
+        cu_seqlens_new: [batch + 1], if new_k and new_v are packed.
+        rotary_cos, rotary_sin: [positions, pairs]: rotate q and new_k.
+        rotary_positions: [batch]: each sequence's first new position. The default is seqused_k.
+        rotary_interleaved: A pair is columns (2m, 2m + 1) rather than (m, m + pairs).
+        qv: Like q, with v's head size: scores are scale * (q k^T + qv v^T).
+        k_descale, v_descale: [batch, key heads]: what a float8 cache's values are multiplied by.
+
+    These are for dense inputs, with no offsets, lengths or cache.
+        mask: bool, broadcast to [batch, heads, queries, keys]. True keeps.
+        bias: Broadcast likewise, and added to the scores.
+        block_mask: bool, broadcast to [batch, heads, query blocks, key blocks]. True keeps.
+        block_size: Of those blocks: a number, or (queries, keys). The default is 128.
+        score_mod: (score, batch, head, query, key) gives the new score. For PyTorch tensors.
+        mask_mod: (batch, head, query, key) gives True to keep. For PyTorch tensors.
     """
     left, right = _bounds(window)
     options = Options(  # By position: keywords would add a tenth to a small GPU call.
@@ -80,6 +113,8 @@ def attention(
         head_offset,
         spare_multiprocessors,
         heads_first,
+        key_splits,
+        batch_invariant,
         sinks,
         alibi_slopes,
         dropout_seed,
@@ -88,7 +123,13 @@ def attention(
         seqused_q,
         seqused_k,
     )
-    out, lse = _front_end(q).attention(q, k, v, options, return_lse)
+    cache, masks = read_features(features, _full_front_end(q), q) if features else (None, None)
+    if cache is not None:
+        out, lse = _full_front_end(q).attend_cache(q, k, v, options, cache, return_lse)
+    elif masks is not None:
+        out, lse = _full_front_end(q).attend_masked(q, k, v, options, masks, return_lse)
+    else:
+        out, lse = _front_end(q).attention(q, k, v, options, return_lse)
     return (out, lse) if return_lse else out
 
 
@@ -101,19 +142,46 @@ def attention_backward(
     lse: Array,
     *,
     grad_lse: Array | None = None,
+    lse_residual: Array | None = None,
     window: Window | None = None,
     **keywords: Any,
 ) -> tuple[Array, ...]:
-    """Return the gradients of q, k and v, followed by that of the sinks if there are any.
+    """Return the gradients of q, k and v, then those of the sinks and the bias if there are any.
 
     The keywords are those that `attention` was given; with dropout they must include the seed.
     `out` and `lse` are trusted: pass those of a whole sequence with a part of its keys, and the
-    result is that part's share of the gradients.
+    result is that part's share of the gradients. `lse_residual` is what rounding took from `lse`.
     """
     left, right = _bounds(window)
+    features = {name: keywords.pop(name) for name in FEATURES if name in keywords}
     options = Options(window_left=left, window_right=right, **keywords)
-    gradients = _front_end(q).attention_backward((q, k, v, out, lse), grad_out, grad_lse, options)
+    cache, masks = read_features(features, _full_front_end(q), q) if features else (None, None)
+    if cache is not None:
+        given = ", ".join(name for name, value in features.items() if value is not None)
+        raise NotImplementedError(f"attention: there is no backward with {given}.")
+    saved = (q, k, v, out, lse, lse_residual)
+    if masks is not None:
+        return tuple(_full_front_end(q).masked_backward(saved, grad_out, grad_lse, options, masks))
+    gradients = _front_end(q).attention_backward(saved, grad_out, grad_lse, options)
     return tuple(gradients[: 3 if options.sinks is None else 4])
+
+
+def merge(
+    outs: Array | Sequence[Array], lses: Array | Sequence[Array], *, dtype: Any = None
+) -> tuple[Array, Array]:
+    """Return (out, lse) over all keys, from those of the same queries over disjoint sets of keys.
+
+    Args:
+        outs: A list of outputs, or one array that has them along a first axis.
+        lses: Their log-sum-exps, likewise. Where one is minus infinity, that output is not read.
+        dtype: Of the result. The default is that of the outputs.
+    """
+    if isinstance(outs, (list, tuple)) and not outs:
+        raise ValueError("attention: there are no outputs to merge.")
+    front_end = _full_front_end(outs[0] if isinstance(outs, (list, tuple)) else outs)
+    stacked = (front_end.stack(x) if isinstance(x, (list, tuple)) else x for x in (outs, lses))
+    out, lse = front_end.merge(*stacked, dtype)
+    return out, lse
 
 
 def _bounds(window: Window | None) -> Window:
@@ -130,3 +198,11 @@ def _front_end(q: object) -> Any:
     import tilewise.torch._routing
 
     return tilewise.torch._routing
+
+
+def _full_front_end(q: object) -> Any:
+    if not hasattr(q, "__torch_function__"):
+        return _arrays
+    import tilewise.torch._features
+
+    return tilewise.torch._features

@@ -5,17 +5,25 @@ import numbers
 import secrets
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from tilewise import _core
-from tilewise._options import FIRST_ARRAY, Options, output_shape, statistics_shape
+from tilewise._options import Cache, Masks, Options, output_shape, statistics_shape
 
 _DLPACK_GPU_TYPES = (2, 13)  # Device memory and managed memory.
 _DEFAULT_STREAM = 1  # The legacy default stream, both to DLPack and to CUDA.
 _ALREADY_ORDERED = -1  # To DLPack: the consumer runs on the producer's own stream.
 
 
-def attention(q: Any, k: Any, v: Any, options: Options, return_lse: bool) -> tuple[Any, Any]:
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    options: Options,
+    return_lse: bool,
+    cache: Cache | None = None,
+    masks: Masks | None = None,
+) -> tuple[Any, Any]:
     place = _Place(q)
     _require_array(v, "v")
     if options.dropout_p and options.dropout_seed is None:
@@ -23,23 +31,69 @@ def attention(q: Any, k: Any, v: Any, options: Options, return_lse: bool) -> tup
     out = place.empty(output_shape(q.shape, v.shape), q.dtype)
     lse = place.empty(statistics_shape(q.shape, options), place.real) if return_lse else None
     arrays = {"q": q, "k": k, "v": v, "out": out, "lse": lse, "lse_residual": None}
-    place.run(_core.Library.forward, arrays, options)
+    place.run(_core.Library.forward, arrays, options, cache, masks)
     return out, lse
 
 
+def attend_cache(
+    q: Any, k: Any, v: Any, options: Options, cache: Cache, return_lse: bool
+) -> tuple[Any, Any]:
+    if cache.new_k is not None:
+        _require_writable(k, "k")
+        _require_writable(v, "v")
+    return attention(q, k, v, options, return_lse, cache=cache)
+
+
+def attend_masked(
+    q: Any, k: Any, v: Any, options: Options, masks: Masks, return_lse: bool
+) -> tuple[Any, Any]:
+    return attention(q, k, v, options, return_lse, masks=masks)
+
+
+def with_functions(*_arguments: object) -> NoReturn:
+    raise NotImplementedError("attention: score_mod and mask_mod need PyTorch tensors.")
+
+
 def attention_backward(
-    saved: Sequence[Any], grad_out: Any, grad_lse: Any, options: Options
+    saved: Sequence[Any], grad_out: Any, grad_lse: Any, options: Options, masks: Masks | None = None
 ) -> tuple[Any, ...]:
-    """`saved` is (q, k, v, out, lse)."""
-    arrays = dict(zip(("q", "k", "v", "out", "lse"), saved, strict=True))
+    """The gradients of q, k and v, then those of the sinks and the bias if there are any."""
+    arrays = dict(zip(("q", "k", "v", "out", "lse", "lse_residual"), saved, strict=True))
     place = _Place(arrays["q"])
     gradients = {f"grad_{name}": place.empty_like(arrays[name], name) for name in "qkv"}
-    gradients["grad_sinks"] = None
+    gradients |= {"grad_sinks": None, "delta": None, "grad_bias": None}
     if options.sinks is not None:
         gradients["grad_sinks"] = place.empty_like(options.sinks, "sinks", place.real)
-    arrays |= {"lse_residual": None, "grad_out": grad_out, "grad_lse": grad_lse}
-    place.run(_core.Library.backward, arrays | gradients | {"delta": None}, options)
-    return tuple(gradients.values())
+    if masks is not None and masks.bias is not None:
+        gradients["grad_bias"] = place.empty_like(masks.bias, "bias")
+    arrays |= {"grad_out": grad_out, "grad_lse": grad_lse}
+    place.run(_core.Library.backward, arrays | gradients, options, masks)
+    return tuple(x for x in gradients.values() if x is not None)
+
+
+masked_backward = attention_backward
+
+
+def stack(arrays: Sequence[Any]) -> Any:
+    _require_array(arrays[0], "each part")
+    return _namespace_of(arrays[0]).stack(arrays)
+
+
+def merge(outs: Any, lses: Any, dtype: Any) -> tuple[Any, Any]:
+    _require_array(outs, "outs")
+    _require_array(lses, "lses")
+    place = _Place(outs)
+    out = place.empty(outs.shape[1:], outs.dtype if dtype is None else dtype)
+    lse = place.empty(lses.shape[1:], lses.dtype)
+    place.run(_core.Library.merge, {"outs": outs, "lses": lses, "out": out, "lse": lse})
+    return out, lse
+
+
+def _require_writable(array: Any, name: str) -> None:
+    _require_array(array, name)
+    is_immutable = type(array).__module__.startswith("jax")
+    if is_immutable or not getattr(getattr(array, "flags", None), "writeable", True):
+        raise ValueError(f"attention: appending writes to {name}, but it is read-only.")
 
 
 def _require_array(array: Any, name: str) -> None:
@@ -74,7 +128,8 @@ class _Place:
         _require_array(array, name)
         return self.empty(array.shape, array.dtype if dtype is None else dtype)
 
-    def run(self, call: Callable[..., None], arrays: dict[str, Any], options: Options) -> None:
+    def run(self, call: Callable[..., None], arrays: dict[str, Any], *settings: Any) -> None:
+        """`settings` are Options, Cache, Masks or None."""
         capsules: list[object] = []  # They keep their memory alive until the work is ordered.
 
         def export(array: Any, name: str) -> Any:
@@ -84,15 +139,19 @@ class _Place:
         def allocate_workspace(size: int) -> object:
             return export(self.empty([(size + 3) // 4], self._library.int32), "workspace")
 
+        def export_fields(group: Any) -> Any:
+            if isinstance(group, Options):
+                group = self._with_seed_array(group)
+            names = (name for name, kind in type(group).__annotations__.items() if kind is Any)
+            return group._replace(**{name: export(getattr(group, name), name) for name in names})
+
         with self._scope:
-            options = self._with_seed_array(options)
-            names = Options._fields[FIRST_ARRAY:]
-            exported = {name: export(getattr(options, name), name) for name in names}
+            exported = [None if group is None else export_fields(group) for group in settings]
             tensors = tuple(export(array, name) for name, array in arrays.items())
             stream = (
                 self._library.cuda.get_current_stream().ptr if self._is_cupy else _DEFAULT_STREAM
             )
-            call(_core.Capsules(stream, allocate_workspace), tensors, options._replace(**exported))
+            call(_core.Capsules(stream, allocate_workspace), tensors, *exported)
             if self._on_gpu and not self._is_cupy:
                 # DLPack can make our stream wait for the library's, but not the reverse.
                 _core.wait_for_default_stream(self._device_index)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 
 class Options(NamedTuple):
-    """Everything about a call but q, k and v. `tilewise.attention` explains the fields.
+    """What any call can have. `tilewise.attention` explains the fields.
 
     The binding reads them in this order, and the PyTorch operators take them in it.
     """
@@ -23,6 +23,8 @@ class Options(NamedTuple):
     head_offset: int = 0
     spare_multiprocessors: int = 0
     heads_first: bool = False
+    key_splits: int = 0
+    batch_invariant: bool = False
 
     sinks: Any = None
     alibi_slopes: Any = None
@@ -35,6 +37,43 @@ class Options(NamedTuple):
 
 # The fields from here on are arrays.
 FIRST_ARRAY = Options._fields.index("sinks")
+
+
+class Cache(NamedTuple):
+    """What only a forward can have, in the binding's order."""
+
+    page_table: Any = None
+    new_k: Any = None
+    new_v: Any = None
+    cu_seqlens_new: Any = None
+    cache_index: Any = None
+    left_padding: Any = None
+    rotary_cos: Any = None
+    rotary_sin: Any = None
+    rotary_positions: Any = None
+    rotary_interleaved: bool = False
+    rotary_queries_advance: bool = True
+    qv: Any = None
+    k_descale: Any = None
+    v_descale: Any = None
+
+
+class Masks(NamedTuple):
+    """What only a dense call can have, in the binding's order."""
+
+    block_queries: int = 128
+    block_keys: int = 128
+    mask: Any = None
+    bias: Any = None
+    block_mask: Any = None
+    partial_counts: Any = None
+    partial_indices: Any = None
+    full_counts: Any = None
+    full_indices: Any = None
+    functions: str | None = None  # For tilewise._functions.load.
+    reals: Sequence[float] = ()
+    integers: Sequence[int] = ()
+    captured: Sequence[Any] = ()
 
 
 # These run before the C++ API has checked the shapes, so they take any rank.

@@ -1,7 +1,8 @@
 """A mirror of the FlashAttention-3 module, `flash_attn_interface`, with its signatures.
 
 The backward is always deterministic, so `deterministic` changes nothing. `max_seqlen`,
-`num_splits`, `pack_gqa` and `scheduler_metadata` are hints that tilewise does not need.
+`pack_gqa` and `scheduler_metadata` are hints that tilewise does not need, as is `num_splits` in a
+call with no cache.
 """
 
 from collections.abc import Sequence
@@ -10,12 +11,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewise._options import Options
-from tilewise.flash_attn._shared import backward_into, refuse, split_qkv
+from tilewise._options import Cache, Options
+from tilewise.flash_attn._shared import (
+    attend_any,
+    backward_into,
+    first_entries,
+    lengths_of,
+    queries_advance,
+    refuse,
+    split_qkv,
+    with_key_offsets,
+)
+from tilewise.torch import _serving
 from tilewise.torch._direct import Saved
 from tilewise.torch._routing import attend
 
-__all__ = ["flash_attn_func", "flash_attn_qkvpacked_func", "flash_attn_varlen_func"]
+__all__ = [
+    "flash_attn_combine",
+    "flash_attn_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "get_scheduler_metadata",
+]
 
 
 def flash_attn_func(
@@ -38,9 +56,8 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Attention on [batch, tokens, heads, dim]: out, or (out, lse) if asked."""
-    refuse(qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     options = _options(softmax_scale, causal, window_size, attention_chunk, softcap, sm_margin)
-    out, lse = attend(q, k, v, options, return_attn_probs)
+    out, lse = _attend(q, k, v, options, (qv, q_descale, k_descale, v_descale), return_attn_probs)
     return (out, lse) if return_attn_probs else out
 
 
@@ -70,10 +87,9 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """The same, on sequences packed as [tokens, heads, dim]."""
-    refuse(qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     options = _options(softmax_scale, causal, window_size, attention_chunk, softcap, sm_margin)
     options = _with_sequences(options, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
-    out, lse = attend(q, k, v, options, return_attn_probs)
+    out, lse = _attend(q, k, v, options, (qv, q_descale, k_descale, v_descale), return_attn_probs)
     return (out, lse) if return_attn_probs else out
 
 
@@ -98,6 +114,117 @@ def flash_attn_qkvpacked_func(
     q, k, v = split_qkv(qkv, num_heads_q)
     out, lse = attend(q, k, v, options, return_attn_probs)
     return (out, lse) if return_attn_probs else out
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    qv: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    rotary_seqlens: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    scheduler_metadata: Tensor | None = None,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Append k and v to the caches in place, and attend to those.
+
+    Returns out, or if asked, out, lse and the two buffers for split keys, which are empty.
+    """
+    refuse(q_descale=q_descale)
+    batch = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
+    left, right = window_size
+    options = Options(
+        softmax_scale,
+        causal,
+        None if left < 0 else left,
+        None if right < 0 else right,
+        softcap,
+        chunk=attention_chunk,
+        spare_multiprocessors=sm_margin,
+        key_splits=num_splits,
+        cu_seqlens_q=cu_seqlens_q,
+        seqused_k=lengths_of(cache_seqlens, q, batch),
+    )
+    cache = Cache(
+        page_table,
+        k,
+        v,
+        cu_seqlens_k_new,
+        cache_batch_idx,
+        cache_leftpad,
+        rotary_cos,
+        rotary_sin,
+        None if rotary_cos is None else rotary_seqlens,
+        rotary_interleaved,
+        queries_advance(causal, window_size, attention_chunk),
+        qv,
+        k_descale,
+        v_descale,
+    )
+    k_cache, v_cache = first_entries(k_cache, v_cache, cache, batch)
+    out, lse = attend_any(q, k_cache, v_cache, options, cache, return_softmax_lse)
+    return (out, lse, lse.new_empty(0), lse.new_empty(0)) if return_softmax_lse else out
+
+
+def flash_attn_combine(
+    out_partial: Tensor,
+    lse_partial: Tensor,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """(out, lse) from [parts, batch, tokens, heads, dim] and [parts, batch, tokens, heads]."""
+    dtype = out.dtype if out_dtype is None and out is not None else out_dtype
+    merged, lse = _serving.merge(out_partial, lse_partial.mT, dtype)
+    return _copy_into(out, merged, "out"), lse.mT
+
+
+def get_scheduler_metadata(
+    batch_size: int,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    num_heads_q: int,
+    num_heads_kv: int,
+    headdim: int,
+    cache_seqlens: Tensor,
+    qkv_dtype: torch.dtype = torch.bfloat16,
+    headdim_v: int | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_size: int | None = None,
+    max_seqlen_k_new: int = 0,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    has_softcap: bool = False,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+) -> Tensor:
+    """Return an empty tensor: each call plans its own work, on the device."""
+    return cache_seqlens.new_empty(0, dtype=torch.int32)
 
 
 def _flash_attn_forward(
@@ -137,32 +264,33 @@ def _flash_attn_forward(
     sm_margin: int = 0,
 ) -> tuple[Tensor, ...]:
     """Return out, lse and the two buffers for split keys, which are empty."""
-    refuse(
-        k_new=k_new,
-        v_new=v_new,
-        qv=qv,
-        cu_seqlens_k_new=cu_seqlens_k_new,
-        page_table=page_table,
-        kv_batch_idx=kv_batch_idx,
-        leftpad_k=leftpad_k,
-        rotary_cos=rotary_cos,
-        rotary_sin=rotary_sin,
-        seqlens_rotary=seqlens_rotary,
-        q_descale=q_descale,
-        k_descale=k_descale,
-        v_descale=v_descale,
-    )
+    refuse(q_descale=q_descale)
     window_size = (window_size_left, window_size_right)
     options = _options(softmax_scale, causal, window_size, attention_chunk, softcap, sm_margin)
-    options = _with_sequences(options, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
+    options = _with_sequences(options, cu_seqlens_q, None, seqused_q, seqused_k)
+    cache = Cache(
+        page_table,
+        k_new,
+        v_new,
+        cu_seqlens_k_new,
+        kv_batch_idx,
+        leftpad_k,
+        rotary_cos,
+        rotary_sin,
+        None if rotary_cos is None else seqlens_rotary,
+        rotary_interleaved,
+        queries_advance(causal, window_size, attention_chunk),
+        qv,
+        k_descale,
+        v_descale,
+    )
+    options = with_key_offsets(options, cu_seqlens_k, cache)
+    if cu_seqlens_k is None and seqused_k is not None:  # A cache.
+        options = options._replace(key_splits=num_splits)
+        k, v = first_entries(k, v, cache, seqused_k.shape[0])
     with torch.no_grad():
-        out, lse = attend(q, k, v, options, True)
-    if out_ is not None:
-        if (out_.shape, out_.dtype, out_.device) != (out.shape, out.dtype, out.device):
-            wanted, given = (f"{x.dtype} {list(x.shape)} on {x.device}" for x in (out, out_))
-            raise ValueError(f"out_ must be {wanted}, but is {given}.")
-        out_.detach().copy_(out)
-        out = out_
+        out, lse = attend_any(q, k, v, options, cache, True)
+    out = _copy_into(out_, out, "out_")
     return out, lse, lse.new_empty(0), lse.new_empty(0)
 
 
@@ -195,6 +323,27 @@ def _flash_attn_backward(
     options = _options(softmax_scale, is_causal, window_size, 0, softcap, sm_margin)
     options = _with_sequences(options, cu_seqlens_q, cu_seqlens_k, sequed_q, sequed_k)
     return backward_into((dq, dk, dv), Saved(q, k, v, out, softmax_lse), dout, options)
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, extras: Sequence[Any], return_lse: bool
+) -> tuple[Tensor, Any]:
+    qv, q_descale, k_descale, v_descale = extras
+    if qv is None and q_descale is None and k_descale is None and v_descale is None:
+        return attend(q, k, v, options, return_lse)
+    refuse(q_descale=q_descale)
+    cache = Cache(qv=qv, k_descale=k_descale, v_descale=v_descale)
+    return attend_any(q, k, v, options, cache, return_lse)
+
+
+def _copy_into(given: Tensor | None, result: Tensor, name: str) -> Tensor:
+    if given is None:
+        return result
+    if (given.shape, given.dtype, given.device) != (result.shape, result.dtype, result.device):
+        wanted, found = (f"{x.dtype} {list(x.shape)} on {x.device}" for x in (result, given))
+        raise ValueError(f"{name} must be {wanted}, but is {found}.")
+    given.detach().copy_(result.detach())
+    return given
 
 
 def _options(

@@ -3,10 +3,16 @@
 #include <algorithm>
 #include <array>
 #include <cstdio>
+#include <cstring>
 #include <new>
 
 #include "problem/message.h"
+#include "problem/programs.h"
 #include "tilewise/attention.h"
+
+struct tilewise_functions {  // NOLINT(readability-identifier-naming)
+  tilewise::Functions functions;
+};
 
 namespace tilewise {
 namespace {
@@ -39,21 +45,26 @@ tilewise_status guarded(const Body& body) {
   }
 }
 
-Tensor convert(const tilewise_tensor& given) {
-  constexpr std::array kDTypes{DType::kFloat16, DType::kBFloat16, DType::kFloat32,
-                               DType::kFloat64, DType::kInt32,    DType::kInt64};
-  if (given.rank == 0 && given.data == nullptr) return {};
-  if (given.dtype < 1 || given.dtype > std::ssize(kDTypes)) {
-    refuse<TypeError>("a tensor's dtype must be TILEWISE_FLOAT32 or the like, but is ", given.dtype,
-                      ".");
+DType convert_dtype(std::int32_t dtype) {
+  constexpr std::array kDTypes{DType::kFloat16,    DType::kBFloat16, DType::kFloat32,
+                               DType::kFloat64,    DType::kInt32,    DType::kInt64,
+                               DType::kFloat8E4M3, DType::kBool};
+  if (dtype < 1 || dtype > std::ssize(kDTypes)) {
+    refuse<TypeError>("a tensor's dtype must be TILEWISE_FLOAT32 or the like, but is ", dtype, ".");
   }
+  return kDTypes[dtype - 1];
+}
+
+Tensor convert(const tilewise_tensor& given) {
+  if (given.rank == 0 && given.data == nullptr) return {};
+  const DType dtype = convert_dtype(given.dtype);
   if (given.device != TILEWISE_CPU && given.device != TILEWISE_CUDA) {
     refuse("a tensor's device must be TILEWISE_CPU or TILEWISE_CUDA, but is ", given.device, ".");
   }
   if (given.rank < 0) refuse("a tensor's rank cannot be negative, but is ", given.rank, ".");
   return {
       .data = given.data,
-      .dtype = kDTypes[given.dtype - 1],
+      .dtype = dtype,
       .device = given.device == TILEWISE_CUDA ? Device::cuda(given.device_index) : Device::cpu(),
       .rank = given.rank,
       .shape = std::to_array(given.shape),
@@ -65,30 +76,64 @@ std::optional<T> optional_of(const T* value) {
   return value == nullptr ? std::nullopt : std::optional(*value);
 }
 
-// A newer program's call is longer. It can run here if it leaves the newer fields at zero.
-const tilewise_call& checked(const tilewise_call* call) {
+template <class T>
+std::span<const T> span_of(const char* name, const T* items, std::size_t count) {
+  if (items == nullptr && count > 0) refuse(name, " is null, but its count is ", count, ".");
+  return {items, count};
+}
+
+std::vector<Tensor> convert_all(std::span<const tilewise_tensor> given) {
+  std::vector<Tensor> tensors(given.size());
+  std::ranges::transform(given, tensors.begin(), convert);
+  return tensors;
+}
+
+Graph convert_graph(const tilewise_graph& given) {
+  Graph graph{.score = given.score, .mask = given.mask};
+  for (const tilewise_node& node : span_of("nodes", given.nodes, given.node_count)) {
+    if (node.op == nullptr || node.operand_count < 0 ||
+        node.operand_count > std::ssize(node.operands)) {
+      refuse("node ", graph.nodes.size(), " needs an operation, and 0 to 5 operands.");
+    }
+    graph.add({op_named(node.op),
+               {node.operands, node.operands + node.operand_count},
+               node.integer,
+               node.real});
+  }
+  for (const tilewise_tensor& tensor : span_of("tensors", given.tensors, given.tensor_count)) {
+    graph.tensors.push_back({convert_dtype(tensor.dtype), tensor.rank});
+  }
+  return graph;
+}
+
+// An older program's call is shorter. A newer one's can run here if its newer fields are zero.
+tilewise_call checked(const tilewise_call* call) {
   if (call == nullptr) refuse("the call is null.");
-  if (call->size < sizeof *call) {
+  constexpr std::size_t kVersion1Size = offsetof(tilewise_call, qv);
+  if (call->size < sizeof *call && call->size != kVersion1Size) {
     refuse("the call's size must be sizeof(tilewise_call), which is ", sizeof *call, ", but is ",
            call->size, ".");
   }
+  const std::size_t known = std::min(call->size, sizeof *call);
   const auto* bytes = reinterpret_cast<const char*>(call);
-  if (std::any_of(bytes + sizeof *call, bytes + call->size, [](char byte) { return byte != 0; })) {
+  if (std::any_of(bytes + known, bytes + call->size, [](char byte) { return byte != 0; })) {
     refuse<UnsupportedError>(
         "the call sets fields that are newer than this library, whose C "
         "interface has version ",
         TILEWISE_C_VERSION, ".");
   }
-  return *call;
+  tilewise_call whole{};
+  std::memcpy(&whole, call, known);
+  return whole;
 }
 
 struct Call {
   explicit Call(const tilewise_call& c)
-      : inputs{convert(c.q), convert(c.k), convert(c.v)},
+      : inputs{convert(c.q), convert(c.k), convert(c.v), convert(c.qv)},
         outputs{convert(c.out), convert(c.lse), convert(c.lse_residual)},
         output_gradients{convert(c.grad_out), convert(c.grad_lse)},
-        gradients{convert(c.grad_q), convert(c.grad_k), convert(c.grad_v), convert(c.grad_sinks),
-                  convert(c.delta)},
+        gradients{convert(c.grad_q),     convert(c.grad_k), convert(c.grad_v),
+                  convert(c.grad_sinks), convert(c.delta),  convert(c.grad_bias)},
         options{.scale = optional_of(c.scale),
                 .causal = c.causal != 0,
                 .alignment = c.align_top_left != 0 ? Alignment::kTopLeft : Alignment::kBottomRight,
@@ -102,7 +147,39 @@ struct Call {
                 .keys = {convert(c.key_offsets), convert(c.key_lengths)},
                 .shard = {c.shard_query_offset, c.shard_key_offset, c.shard_head_offset},
                 .spare_multiprocessors = c.spare_multiprocessors},
-        resources{c.stream, c.workspace, c.workspace_bytes} {}
+        resources{c.stream, c.workspace, c.workspace_bytes} {
+    read_serving(c);
+    read_masks(c);
+  }
+
+  void read_serving(const tilewise_call& c) {
+    options.cache = {convert(c.cache_entries), convert(c.left_padding), convert(c.page_table),
+                     convert(c.k_descale), convert(c.v_descale)};
+    options.append = {convert(c.new_k), convert(c.new_v), convert(c.new_offsets)};
+    options.rotary = {convert(c.rotary_cos), convert(c.rotary_sin), c.rotary_interleaved != 0,
+                      convert(c.rotary_positions), c.rotary_queries_stay == 0};
+    options.key_splits = c.key_splits;
+    options.batch_invariant = c.batch_invariant != 0;
+  }
+
+  void read_masks(const tilewise_call& c) {
+    options.mask = convert(c.mask);
+    options.bias = convert(c.bias);
+    BlockMask& blocks = options.block_mask;
+    if (c.block_queries != 0) blocks.block_queries = c.block_queries;
+    if (c.block_keys != 0) blocks.block_keys = c.block_keys;
+    blocks.grid = convert(c.block_grid);
+    blocks.partial = {convert(c.partial_counts), convert(c.partial_indices)};
+    blocks.full = {convert(c.full_counts), convert(c.full_indices)};
+    if (c.functions != nullptr) options.functions = c.functions->functions;
+    captured =
+        convert_all(span_of("captured_tensors", c.captured_tensors, c.captured_tensor_count));
+    options.captured = {
+        captured, span_of("captured_reals", c.captured_reals, c.captured_real_count),
+        span_of("captured_integers", c.captured_integers, c.captured_integer_count)};
+    if (c.grad_captured != nullptr) grad_captured = convert_all({c.grad_captured, captured.size()});
+    gradients.captured = grad_captured;
+  }
 
   Inputs inputs;
   Outputs outputs;
@@ -110,6 +187,7 @@ struct Call {
   InputGradients gradients;
   Options options;
   Resources resources;
+  std::vector<Tensor> captured, grad_captured;
 };
 
 template <class Body>
@@ -166,6 +244,25 @@ tilewise_status tilewise_attention_backward_workspace_bytes(const tilewise_call*
                                                      c.gradients, c.options));
   });
 }
+
+tilewise_status tilewise_merge(const tilewise_tensor* partial_out,
+                               const tilewise_tensor* partial_lse, const tilewise_tensor* out,
+                               const tilewise_tensor* lse, void* stream) {
+  const auto given = [](const tilewise_tensor* x) { return x != nullptr ? convert(*x) : Tensor{}; };
+  return guarded(
+      [&] { merge({given(partial_out), given(partial_lse)}, {given(out), given(lse)}, {stream}); });
+}
+
+tilewise_status tilewise_functions_create(const tilewise_graph* graph,
+                                          tilewise_functions** functions) {
+  return guarded([&] {
+    if (graph == nullptr || functions == nullptr)
+      refuse("the graph, or the place for the result, is null.");
+    *functions = new tilewise_functions{Functions(convert_graph(*graph))};
+  });
+}
+
+void tilewise_functions_destroy(tilewise_functions* functions) { delete functions; }
 
 tilewise_status tilewise_check_device_errors() { return guarded(check_device_errors); }
 

@@ -14,6 +14,26 @@ using enum ValueType;
 
 constexpr std::size_t kMaxNodes = 4096;
 
+// In the order of Op.
+constexpr std::array kOperations =
+    std::to_array<std::string_view>({"score",      "batch",        "head",
+                                     "query",      "key",          "real",
+                                     "integer",    "real_scalar",  "integer_scalar",
+                                     "gather",     "to_bool",      "to_integer",
+                                     "to_real",    "not",          "negate",
+                                     "abs",        "floor",        "exp",
+                                     "exp2",       "log",          "log2",
+                                     "log1p",      "sqrt",         "tanh",
+                                     "sigmoid",    "sin",          "cos",
+                                     "atan",       "erf",          "add",
+                                     "subtract",   "multiply",     "divide",
+                                     "power",      "floor_divide", "remainder",
+                                     "minimum",    "maximum",      "less",
+                                     "less_equal", "equal",        "not_equal",
+                                     "and",        "or",           "xor",
+                                     "shift_left", "shift_right",  "where"});
+static_assert(kOperations.size() == static_cast<std::size_t>(Op::kWhere) + 1);
+
 ValueType type_of(DType dtype) {
   if (dtype == DType::kBool) return kBool;
   return dtype == DType::kInt32 || dtype == DType::kInt64 ? kInteger : kReal;
@@ -194,6 +214,12 @@ void summarize(Programs& programs) {
 }
 
 }  // namespace
+
+Op op_named(std::string_view name) {
+  const auto* const found = std::ranges::find(kOperations, name);
+  if (found == kOperations.end()) refuse("there is no operation named '", name, "'.");
+  return static_cast<Op>(found - kOperations.begin());
+}
 
 Programs make_programs(const Graph& graph) {
   if (graph.nodes.size() > kMaxNodes) {

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "rules/functions.h"
@@ -62,6 +63,9 @@ struct Programs {
   int integers = 0;
   u64 hash = 0;  // Of all of the above.
 };
+
+// From a name such as "less_equal". Throws ValueError.
+Op op_named(std::string_view name);
 
 // Throws ValueError or TypeError.
 Programs make_programs(const Graph& graph);

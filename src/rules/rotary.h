@@ -9,7 +9,8 @@
 namespace tilewise {
 
 struct RotaryRule {
-  View cos, sin;           // By token (the position) and dim (the pair). Both of one float type.
+  View cos = {};           // By token (the position) and dim (the pair), in any float type.
+  View sin = {};           // Likewise, in the same type.
   int pairs = 0;           // 0: no rotation. Columns from 2 * pairs on pass through.
   int table_rows = 0;      // Positions that cos and sin cover.
   Indices positions = {};  // Optional: each sequence's first new position.

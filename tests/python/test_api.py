@@ -19,7 +19,12 @@ MISTAKES = {
     "heads first": ((Q, K[:1], V[:1]), {"heads_first": True}, ValueError, "tokens before heads"),
     "mixed types": ((Q, K.half(), V), {}, TypeError, "float32.*float16"),
     "integers": ((Q.int(), K.int(), V.int()), {}, TypeError, "int32"),
-    "8 bits": ((Q, K.to(torch.float8_e4m3fn), V), {}, TypeError, "k is float8"),
+    "8 bits": (
+        (Q, K.to(torch.float8_e4m3fn), V),
+        {},
+        TypeError,
+        "k must be float32.*but is float8",
+    ),
     "mixed libraries": ((Q, K.numpy(), V), {}, TypeError, "k must be a torch.Tensor.*ndarray"),
     "missing v": ((Q, K, None), {}, TypeError, "NoneType"),
     "lists": (([1.0], [1.0], [1.0]), {}, TypeError, "q must be.*list"),

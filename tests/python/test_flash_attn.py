@@ -50,6 +50,21 @@ SIGNATURES = {
         {none("kv_batch_idx leftpad_k rotary_cos rotary_sin seqlens_rotary")} {DESCALES}
         softmax_scale=None causal=False {SIDES} attention_chunk=0 softcap=0.0
         rotary_interleaved=True scheduler_metadata=None num_splits=1 pack_gqa=None sm_margin=0""",
+    fa2.flash_attn_with_kvcache: f"""q k_cache v_cache {none("k v rotary_cos rotary_sin")}
+        {none("cache_seqlens cache_batch_idx cache_leftpad block_table softmax_scale")} causal=False
+        window_size=(-1,-1) softcap=0.0 rotary_interleaved=True alibi_slopes=None num_splits=0
+        return_softmax_lse=False""",
+    fa3.flash_attn_with_kvcache: f"""q k_cache v_cache {none("k v qv rotary_cos rotary_sin")}
+        {none("cache_seqlens cache_batch_idx cache_leftpad page_table cu_seqlens_q")}
+        {none("cu_seqlens_k_new max_seqlen_q rotary_seqlens")} {DESCALES} softmax_scale=None
+        causal=False {WINDOW} rotary_interleaved=True scheduler_metadata=None num_splits=0
+        pack_gqa=None sm_margin=0 return_softmax_lse=False""",
+    fa3.flash_attn_combine: "out_partial lse_partial out=None out_dtype=None",
+    fa3.get_scheduler_metadata: f"""batch_size max_seqlen_q max_seqlen_k num_heads_q num_heads_kv
+        headdim cache_seqlens qkv_dtype=torch.bfloat16
+        {none("headdim_v cu_seqlens_q cu_seqlens_k_new cache_leftpad page_size")} max_seqlen_k_new=0
+        causal=False window_size=(-1,-1) attention_chunk=0 has_softcap=False num_splits=0
+        pack_gqa=None sm_margin=0""",
     fa3._flash_attn_backward: f"""{BWD} {none("cu_seqlens_q cu_seqlens_k sequed_q sequed_k")}
         {none("max_seqlen_q max_seqlen_k dq dk dv softmax_scale")} is_causal=False {SIDES}
         softcap=0.0 deterministic=False sm_margin=0""",
@@ -238,13 +253,7 @@ def test_private_functions_compile():
     torch.testing.assert_close(actual, list(expected.values()))
 
 
-def test_what_is_not_built_is_refused_by_name():
-    qkv, (var, _) = random_qkv(), packing("cpu")
-    for call, names in (
-        (lambda **given: fa2.flash_attn_varlen_func(*qkv, *var, **given), "block_table"),
-        (lambda **given: fa3.flash_attn_func(*qkv, **given), "qv q_descale k_descale v_descale"),
-        (lambda **given: fa3._flash_attn_forward(*qkv, **given), "k_new page_table rotary_cos"),
-    ):
-        for name in names.split():
-            with pytest.raises(NotImplementedError, match=name):
-                call(**{name: torch.ones(1)})
+def test_float8_queries_are_refused_by_name():
+    for call in (fa3.flash_attn_func, fa3._flash_attn_forward, fa3.flash_attn_with_kvcache):
+        with pytest.raises(NotImplementedError, match="q_descale"):
+            call(*random_qkv(), q_descale=torch.ones(1))

@@ -92,8 +92,8 @@ def test_autocast():
 
 def test_mistakes_are_named():
     x = torch.zeros(2, 6, 4, 8)
-    with pytest.raises(NotImplementedError, match="attn_mask"):
-        scaled_dot_product_attention(x, x, x, torch.ones(4, 4, dtype=torch.bool))
+    with pytest.raises(ValueError, match=r"attn_mask must broadcast to \[6, 4, 4\]"):
+        scaled_dot_product_attention(x[0], x[0], x[0], torch.ones(1, 1, 4, 4, dtype=torch.bool))
     with pytest.raises(ValueError, match=r"enable_gqa=True.*\[2, 3, 4, 8\]"):
         scaled_dot_product_attention(x, x[:, :3], x[:, :3])
     with pytest.raises(ValueError, match="must divide"):

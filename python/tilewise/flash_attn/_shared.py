@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from tilewise import _core
-from tilewise._options import Options
-from tilewise.torch import _direct, _operators
+from tilewise._options import Cache, Options
+from tilewise.torch import _direct, _operators, _routing, _serving
 from tilewise.torch._direct import LIBRARY, Saved
 
 ROW_PADDING = 128  # flash-attn rounds the sizes of its side results up to this.
@@ -20,7 +20,43 @@ def refuse(**arguments: object) -> None:
     """Raise for the first of these that is given."""
     for name, value in arguments.items():
         if value is not None:
-            raise NotImplementedError(f"tilewise does not support {name} yet; it must be None.")
+            raise NotImplementedError(f"tilewise does not support {name} here; it must be None.")
+
+
+def attend_any(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, cache: Cache, return_lse: bool
+) -> tuple[Tensor, Any]:
+    """Return (out, lse), differentiable if `cache` holds nothing."""
+    if k.dtype == q.dtype and not any(isinstance(x, Tensor) for x in cache):
+        return _routing.attend(q, k, v, options, return_lse)
+    return _serving.attend(q, k, v, options, cache, return_lse)
+
+
+def lengths_of(cache_seqlens: int | Tensor | None, q: Tensor, batch: int) -> Tensor | None:
+    if cache_seqlens is None or isinstance(cache_seqlens, Tensor):
+        return cache_seqlens
+    return q.new_full((batch,), cache_seqlens, dtype=torch.int64)
+
+
+def with_key_offsets(options: Options, cu_seqlens_k: Tensor | None, cache: Cache) -> Options:
+    """With a page table, the offsets only give the lengths."""
+    if cache.page_table is None or cu_seqlens_k is None:
+        return options._replace(cu_seqlens_k=cu_seqlens_k)
+    if options.seqused_k is None:
+        return options._replace(seqused_k=cu_seqlens_k.diff())
+    return options
+
+
+def first_entries(k: Tensor, v: Tensor, cache: Cache, batch: int) -> tuple[Tensor, Tensor]:
+    """With nothing to choose among them, flash-attn uses a larger cache's first entries."""
+    if cache.page_table is None and cache.cache_index is None and k.shape[0] > batch:
+        return k[:batch], v[:batch]
+    return k, v
+
+
+def queries_advance(causal: bool, window: Sequence[int], chunk: int = 0) -> bool:
+    """Without a mask, flash-attn rotates all of a sequence's queries to one position."""
+    return causal or window[0] >= 0 or window[1] >= 0 or chunk > 0
 
 
 def unpack(packed: Tensor, name: str, parts: int) -> Sequence[Tensor]:

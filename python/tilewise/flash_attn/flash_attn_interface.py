@@ -1,7 +1,7 @@
 """FlashAttention-2's functions, with its signatures.
 
 The backward is always deterministic and padding is always zeroed, so `deterministic` and
-`zero_tensors` change nothing. `max_seqlen` and `num_splits` are hints that tilewise does not need.
+`zero_tensors` change nothing. `max_seqlen` is a hint that tilewise does not need.
 """
 
 import math
@@ -11,11 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewise._options import Options
-from tilewise.flash_attn._shared import backward_into, refuse, unpack
+from tilewise._options import Cache, Options
+from tilewise.flash_attn._shared import (
+    attend_any,
+    backward_into,
+    first_entries,
+    lengths_of,
+    queries_advance,
+    unpack,
+    with_key_offsets,
+)
 from tilewise.flash_attn._weights import signed_weights
 from tilewise.torch._direct import Saved
 from tilewise.torch._routing import attend, with_dropout_state
+
+_NO_CACHE = Cache()
 
 
 def flash_attn_func(
@@ -90,8 +100,13 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
 ) -> Any:
     """Attention on sequences packed as [tokens, heads, dim]."""
-    refuse(block_table=block_table)
     options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    if block_table is not None:
+        cache = Cache(block_table)
+        options = with_key_offsets(options._replace(cu_seqlens_q=cu_seqlens_q), cu_seqlens_k, cache)
+        if return_attn_probs:
+            return _forward((q, k, v), options, True, cache=cache)[:3]
+        return attend_any(q, k, v, options, cache, False)[0]
     options = options._replace(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
     return _attend((q, k, v), options, return_attn_probs, (max_seqlen_q, max_seqlen_k))
 
@@ -138,6 +153,57 @@ def flash_attn_varlen_kvpacked_func(
     return _attend((q, *unpack(kv, "kv", 2)), options, return_attn_probs, longest)
 
 
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Append k and v to the caches in place, and attend to those: out, or (out, lse) if asked."""
+    left, right = window_size
+    options = Options(
+        softmax_scale,
+        causal,
+        None if left < 0 else left,
+        None if right < 0 else right,
+        softcap,
+        key_splits=num_splits,
+        alibi_slopes=None if alibi_slopes is None else alibi_slopes.detach(),
+        seqused_k=lengths_of(cache_seqlens, q, q.shape[0]),
+    )
+    cache = Cache(
+        block_table,
+        k,
+        v,
+        None,
+        cache_batch_idx,
+        cache_leftpad,
+        rotary_cos,
+        rotary_sin,
+        None,
+        rotary_interleaved,
+        queries_advance(causal, window_size),
+    )
+    k_cache, v_cache = first_entries(k_cache, v_cache, cache, q.shape[0])
+    out, lse = attend_any(q, k_cache, v_cache, options, cache, return_softmax_lse)
+    return (out, _mark_empty_rows(lse)) if return_softmax_lse else out
+
+
 def _flash_attn_forward(
     q: Tensor,
     k: Tensor,
@@ -181,14 +247,15 @@ def _flash_attn_varlen_forward(
     num_splits: int = 0,
 ) -> tuple[Tensor, ...]:
     """Return (out, lse, S_dmask, rng_state)."""
-    refuse(block_table=block_table, leftpad_k=leftpad_k)
     window = (window_size_left, window_size_right)
     options = _options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes)
     options = options._replace(
-        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqused_k=seqused_k
+        cu_seqlens_q=cu_seqlens_q, seqused_k=seqused_k, key_splits=num_splits
     )
+    cache = Cache(block_table, left_padding=leftpad_k)
+    options = with_key_offsets(options, cu_seqlens_k, cache)
     with torch.no_grad():
-        return _forward((q, k, v), options, return_softmax, (max_seqlen_q, max_seqlen_k))
+        return _forward((q, k, v), options, return_softmax, (max_seqlen_q, max_seqlen_k), cache)
 
 
 def _flash_attn_backward(
@@ -275,6 +342,10 @@ def _options(
     return options if alibi_slopes is None else options._replace(alibi_slopes=alibi_slopes.detach())
 
 
+def _mark_empty_rows(lse: Tensor) -> Tensor:
+    return lse.nan_to_num(math.nan, math.inf, math.inf)
+
+
 def _attend(
     qkv: Sequence[Tensor],
     options: Options,
@@ -292,12 +363,15 @@ def _forward(
     options: Options,
     return_weights: bool,
     longest: tuple[int, int] | None = None,
+    cache: Cache = _NO_CACHE,
 ) -> tuple[Tensor, ...]:
     q, k, v = qkv
     if options.dropout_p:
         options = with_dropout_state(options, q)
-    out, lse = attend(q, k, v, options, True)
-    lse = lse.nan_to_num(math.nan, math.inf, math.inf)  # Its mark for a row that sees no key.
+        if return_weights and (cache.page_table is not None or cache.left_padding is not None):
+            raise NotImplementedError("there is no S_dmask with block_table or leftpad_k.")
+    out, lse = attend_any(q, k, v, options, cache, True)
+    lse = _mark_empty_rows(lse)
     if not options.dropout_p:
         return out, lse, q.new_empty(0), q.new_zeros(2, dtype=torch.int64)
     weights = q.new_empty(0)

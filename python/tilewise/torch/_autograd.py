@@ -22,7 +22,7 @@ def gradients(
     tensors = (*saved, grad_out, grad_lse)
     if not is_compiling() and LIBRARY.route(tensors, options) == _core.DIRECT:
         return _direct.backward(saved, grad_out, grad_lse, options)
-    results = select(_operators.attention_backward, _TransformedBackward)(*tensors, *options)
+    results = select(_operators.attention_backward, TransformedBackward)(*tensors, *options)
     return *results[:3], None if options.sinks is None else results[3]
 
 
@@ -98,7 +98,7 @@ class Transformed(torch.autograd.Function):
         raise NotImplementedError("attention: forward-mode differentiation is not supported.")
 
 
-class _TransformedBackward(torch.autograd.Function):
+class TransformedBackward(torch.autograd.Function):
     """Lets a graph be built through the backward, and refuses only to differentiate it."""
 
     generate_vmap_rule = True
@@ -120,7 +120,7 @@ class _TransformedBackward(torch.autograd.Function):
 
 for _operator, _function in (
     (_operators.attention, Transformed),
-    (_operators.attention_backward, _TransformedBackward),
+    (_operators.attention_backward, TransformedBackward),
 ):
     torch.library.register_autograd(
         _operator, _function.backward, setup_context=_function.setup_context

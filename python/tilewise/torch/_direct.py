@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tilewise import _core
-from tilewise._options import Options, output_shape, statistics_shape
+from tilewise._options import Masks, Options, output_shape, statistics_shape
 
 if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 11):
     raise ImportError(f"tilewise needs PyTorch 2.11 or later, but found {torch.__version__}.")
@@ -26,13 +26,13 @@ class Saved(NamedTuple):
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, statistics: int
+    q: Tensor, k: Tensor, v: Tensor, options: Options, statistics: int, masks: Masks | None = None
 ) -> tuple[Tensor, Any, Any]:
     """Return (out, lse, lse_residual), with only the first `statistics` of the last two."""
     out = new_output(q, v, options)
     lse = new_statistic(q, options) if statistics else None
     residual = torch.empty_like(lse) if lse is not None and statistics > 1 else None
-    LIBRARY.forward((q, k, v, out, lse, residual), options)
+    LIBRARY.forward((q, k, v, out, lse, residual), options, None, masks)
     return out, lse, residual
 
 

@@ -23,13 +23,23 @@ _SCHEMA_TYPES = {
     int: "SymInt",
     bool: "bool",
     str: "str",
+    str | None: "str?",
     Any: "Tensor?",
+    Sequence[float]: "float[]",
+    Sequence[int]: "SymInt[]",
+    Sequence[Any]: "Tensor[]",
 }
-_OPTIONS = ", ".join(
-    f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in Options.__annotations__.items()
-)
-_INPUTS = "Tensor q, Tensor k, Tensor v"
-_GIVEN = "Tensor out, Tensor lse, Tensor? lse_residual, Tensor grad_out, Tensor? grad_lse"
+
+
+def schema_of(fields: type) -> str:
+    return ", ".join(
+        f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in fields.__annotations__.items()
+    )
+
+
+OPTIONS = schema_of(Options)
+INPUTS = "Tensor q, Tensor k, Tensor v"
+GIVEN = "Tensor out, Tensor lse, Tensor? lse_residual, Tensor grad_out, Tensor? grad_lse"
 _OPTION_COUNT = len(Options._fields)
 
 _library = torch.library.Library("tilewise", "DEF")
@@ -40,7 +50,7 @@ def split(arguments: Sequence[Any]) -> tuple[Sequence[Any], Options]:
     return arguments[:-_OPTION_COUNT], Options(*arguments[-_OPTION_COUNT:])
 
 
-def _new_outputs(tensors: Sequence[Any], options: Options) -> tuple[Tensor, ...]:
+def new_outputs(tensors: Sequence[Any], options: Options) -> tuple[Tensor, ...]:
     q, _, v = tensors
     lse = _direct.new_statistic(q, options)
     return _direct.new_output(q, v, options), lse, torch.empty_like(lse)
@@ -59,6 +69,21 @@ def _run_backward(tensors: tuple[Any, ...], options: Options) -> None:
     _direct.LIBRARY.backward((*others, grad_sinks, delta), options)
 
 
+def vmap_by_entry(
+    operator: Any, info: Any, in_dims: Sequence[Any], *arguments: Any
+) -> tuple[Any, Any]:
+    """Make one call for each entry of the mapped axis."""
+
+    def entry(x: Any, dim: Any, i: int) -> Any:
+        if isinstance(dim, (list, tuple)):
+            return [entry(item, item_dim, i) for item, item_dim in zip(x, dim, strict=True)]
+        return x if dim is None else x.select(dim, i)
+
+    calls = [operator(*entry(arguments, in_dims, i)) for i in range(info.batch_size)]
+    kind = type(calls[0])
+    return kind(torch.stack(parts) for parts in zip(*calls, strict=True)), kind(0 for _ in calls[0])
+
+
 def _vmap(
     operator: Any, info: Any, in_dims: Sequence[int | None], *arguments: Any
 ) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
@@ -71,20 +96,24 @@ def _vmap(
         return tensor.movedim(dim, 0)
 
     if any(isinstance(option, Tensor) for option in options):
-        pairs = list(zip(arguments, in_dims, strict=True))
-        calls = [
-            operator(*(x if dim is None else x.select(dim, i) for x, dim in pairs))
-            for i in range(info.batch_size)
-        ]
-        results = tuple(torch.stack(parts) for parts in zip(*calls, strict=True))
-    else:
-        stacked: list[Any] = [
-            x if x is None else leading(x, d) for x, d in zip(tensors, in_dims, strict=False)
-        ]
-        batch = stacked[0].shape[:2]
-        folded = operator(*(x if x is None else x.flatten(0, 1) for x in stacked), *options)
-        results = tuple(x.unflatten(0, batch) if x.dim() > 1 else leading(x, None) for x in folded)
+        return vmap_by_entry(operator, info, in_dims, *arguments)
+    stacked: list[Any] = [
+        x if x is None else leading(x, d) for x, d in zip(tensors, in_dims, strict=False)
+    ]
+    batch = stacked[0].shape[:2]
+    folded = operator(*(x if x is None else x.flatten(0, 1) for x in stacked), *options)
+    results = tuple(x.unflatten(0, batch) if x.dim() > 1 else leading(x, None) for x in folded)
     return results, (0,) * len(results)
+
+
+def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    name = _library.define(
+        schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+    )
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    operator = getattr(torch.ops.tilewise, name).default
+    torch.library.register_fake(operator, fake, lib=_library)
+    return operator
 
 
 def _define(
@@ -103,16 +132,13 @@ def _define(
         run((*given, *outputs), options)
         return outputs
 
-    schema = f"{name}({tensors}, {_OPTIONS}) -> ({', '.join(['Tensor'] * results)})"
-    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
-    _library.impl(name, kernel, "CompositeExplicitAutograd")
-    operator = getattr(torch.ops.tilewise, name).default
-    torch.library.register_fake(operator, fake, lib=_library)
+    schema = f"{name}({tensors}, {OPTIONS}) -> ({', '.join(['Tensor'] * results)})"
+    operator = define(schema, kernel, fake)
     torch.library.register_vmap(operator, functools.partial(_vmap, operator), lib=_library)
     return operator
 
 
-attention = _define("attention", _INPUTS, 3, _new_outputs, _direct.LIBRARY.forward)
+attention = _define("attention", INPUTS, 3, new_outputs, _direct.LIBRARY.forward)
 attention_backward = _define(
-    "attention_backward", f"{_INPUTS}, {_GIVEN}", 5, _new_gradients, _run_backward
+    "attention_backward", f"{INPUTS}, {GIVEN}", 5, _new_gradients, _run_backward
 )

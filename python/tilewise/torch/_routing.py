@@ -33,8 +33,7 @@ def attend(
         route = out_or_route
     if route == DIRECT:
         return _direct.forward(q, k, v, options, return_lse)[:2]
-    if getattr(options.alibi_slopes, "requires_grad", False) and torch.is_grad_enabled():
-        raise NotImplementedError("attention: alibi_slopes gets no gradient; pass it detached.")
+    refuse_alibi_gradient(options)
     if route == AUTOGRAD:
         result = _autograd.Eager.apply(q, k, v, options.sinks, options, return_lse)
         return result if return_lse else (result, None)
@@ -47,17 +46,22 @@ def attention(
 ) -> tuple[Tensor, Any]:
     """`attend`, after autocast."""
     if torch._C._is_any_autocast_enabled():
-        q, k, v = _autocast(q), _autocast(k), _autocast(v)
+        q, k, v = autocast(q), autocast(k), autocast(v)
     return attend(q, k, v, options, return_lse)
 
 
 def attention_backward(
     saved: Sequence[Tensor], grad_out: Tensor, grad_lse: Tensor | None, options: Options
 ) -> Sequence[Tensor]:
-    """`saved` is (q, k, v, out, lse)."""
+    """`saved` is (q, k, v, out, lse, lse_residual)."""
     if options.dropout_seed is not None:
         options = with_dropout_state(options, saved[0])
     return _autograd.gradients(Saved(*saved), grad_out, grad_lse, options)
+
+
+def refuse_alibi_gradient(options: Options) -> None:
+    if getattr(options.alibi_slopes, "requires_grad", False) and torch.is_grad_enabled():
+        raise NotImplementedError("attention: alibi_slopes gets no gradient; pass it detached.")
 
 
 def with_dropout_state(options: Options, q: Tensor) -> Options:
@@ -81,7 +85,7 @@ def _draw_state(q: Tensor) -> Tensor:
     return torch.randint(2**62, (2,), device=q.device)
 
 
-def _autocast(x: Tensor) -> Tensor:
+def autocast(x: Tensor) -> Tensor:
     if not isinstance(x, Tensor) or not x.is_floating_point() or x.dtype == torch.float64:
         return x
     device = x.device.type

@@ -1,12 +1,16 @@
 """torch.nn.functional.scaled_dot_product_attention."""
 
+import itertools
 import math
 import sys
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilewise._options import Options
+from tilewise._options import Masks, Options
+from tilewise.torch._features import attend_masked
 from tilewise.torch._routing import attention
 
 _NAME = "scaled_dot_product_attention"
@@ -25,27 +29,76 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """PyTorch's function of this name, on [..., heads, tokens, dim].
 
-    `attn_mask` may be `causal_lower_right(...)` or `causal_upper_left(...)`, but not yet a tensor.
+    `attn_mask` may also be `causal_lower_right(...)` or `causal_upper_left(...)`.
     """
     align = "top_left"
-    if attn_mask is not None:
+    if attn_mask is not None and _is_causal_bias(attn_mask):
         align = _alignment_of(attn_mask, is_causal, query, key)
-        is_causal = True
+        attn_mask, is_causal = None, True
     options = Options(scale, is_causal, dropout_p=dropout_p, align=align, heads_first=True)
     if _needs_no_broadcast(query, key, value, enable_gqa):
-        return attention(query, key, value, options, False)[0]
+        if attn_mask is None:
+            return attention(query, key, value, options, False)[0]
+        return _attend_with_mask(query, key, value, attn_mask, options)
 
-    shape, (q, k, v) = _broadcast(query, key, value, enable_gqa)
-    return attention(q, k, v, options, False)[0].reshape(shape)
+    shape, inputs = _broadcast(query, key, value, enable_gqa)
+    if attn_mask is not None:
+        _check_mask(attn_mask, (*shape[:-1], key.shape[-2]))
+        attn_mask = attn_mask[(None,) * (inputs[0].dim() - attn_mask.dim())]
+    return _attend_any_rank(inputs, attn_mask, options).reshape(shape)
 
 
-def _alignment_of(mask: Tensor, is_causal: bool, query: Tensor, key: Tensor) -> str:
-    bias = sys.modules.get("torch.nn.attention.bias")  # Importing it takes seconds.
-    if bias is None or not isinstance(mask, bias.CausalBias):
-        raise NotImplementedError(
-            f"{_NAME}: attn_mask tensors are not supported yet. Use is_causal, causal_lower_right "
-            "or causal_upper_left, or the window and length keywords of tilewise.attention."
+def _attend_with_mask(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: Options) -> Tensor:
+    masks = Masks(mask=mask) if mask.dtype == torch.bool else Masks(bias=mask)
+    return attend_masked(q, k, v, options, masks, False)[0]
+
+
+def _attend_any_rank(inputs: Sequence[Tensor], mask: Tensor | None, options: Options) -> Tensor:
+    """Folds the batch axes into one. If that would copy the mask, it loops over the first."""
+    batch = inputs[0].shape[:-3]
+    if mask is not None and not _folds_in_place(mask, batch):
+        masks = mask.unbind() if len(mask) > 1 else [mask.squeeze(0)] * batch[0]
+        entries = zip(masks, *inputs, strict=True)
+        return torch.cat([_attend_any_rank(qkv, part, options) for part, *qkv in entries])
+    q, k, v = (_fold(x) for x in inputs)
+    if mask is None:
+        return attention(q, k, v, options, False)[0]
+    return _attend_with_mask(q, k, v, _fold(mask), options)
+
+
+def _fold(x: Tensor) -> Tensor:
+    return x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:])
+
+
+def _folds_in_place(mask: Tensor, batch: Sequence[int]) -> bool:
+    if math.prod(mask.shape[:-3]) == 1 or math.prod(batch) == 0:
+        return True
+    axes = [axis for axis, size in enumerate(batch) if size != 1]
+    return mask.shape[:-3] == batch and all(
+        mask.stride(outer) == mask.stride(inner) * batch[inner]
+        for outer, inner in itertools.pairwise(axes)
+    )
+
+
+def _check_mask(mask: Tensor, scores: tuple[int, ...]) -> None:
+    sizes = zip(mask.shape[::-1], scores[::-1], strict=False)
+    if mask.dim() > len(scores) or any(size not in (1, whole) for size, whole in sizes):
+        raise ValueError(
+            f"{_NAME}: attn_mask must broadcast to {list(scores)}, but is {list(mask.shape)}."
         )
+
+
+def _is_causal_bias(mask: Tensor) -> bool:
+    if type(mask) is Tensor:
+        return False
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"{_NAME}: attn_mask must be a tensor, but is {type(mask).__name__}.")
+    bias = sys.modules.get("torch.nn.attention.bias")  # Importing it takes seconds.
+    return bias is not None and isinstance(mask, bias.CausalBias)
+
+
+def _alignment_of(mask: Any, is_causal: bool, query: Tensor, key: Tensor) -> str:
+    bias = sys.modules["torch.nn.attention.bias"]
     if is_causal:
         raise ValueError(f"{_NAME}: is_causal must be False when attn_mask is a causal bias.")
     sizes, lengths = (mask.seq_len_q, mask.seq_len_kv), (query.shape[-2], key.shape[-2])
@@ -70,7 +123,7 @@ def _needs_no_broadcast(query: Tensor, key: Tensor, value: Tensor, enable_gqa: b
 def _broadcast(
     query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
 ) -> tuple[tuple[int, ...], list[Tensor]]:
-    """The result's shape, and the inputs as [batch, heads, tokens, dim]."""
+    """The result's shape, and the inputs as [..., heads, tokens, dim] with the same batch axes."""
     inputs = [query, key, value]
     rank = max(query.dim(), key.dim(), value.dim())
     if min(query.dim(), key.dim(), value.dim()) < (3 if enable_gqa else 2):
@@ -93,12 +146,11 @@ def _broadcast(
         common = _least_common_multiple(key_heads, value_heads)
         k, v = _repeat_heads(k, common), _repeat_heads(v, common)
 
-    def flatten(x: Tensor, count: int) -> Tensor:
-        rows = (count, *x.shape[-2:])
-        return x.expand(*batch, *rows).reshape(math.prod(batch), *rows)
+    def expand(x: Tensor, count: int) -> Tensor:
+        return x.expand(*batch, count, *x.shape[-2:])
 
     shape = (*batch, heads, q.shape[-2], v.shape[-1])[-rank:]
-    return shape, [flatten(q, heads), flatten(k, k.shape[-3]), flatten(v, v.shape[-3])]
+    return shape, [expand(q, heads), expand(k, k.shape[-3]), expand(v, v.shape[-3])]
 
 
 def _least_common_multiple(a: int, b: int) -> int:
