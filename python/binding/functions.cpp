@@ -10,7 +10,8 @@ Node read_node(nb::handle item) {
   Node node{.op = op_named(nb::cast<const char*>(item[0]))};
   for (const nb::handle operand : item[1]) node.operands.push_back(nb::cast<int>(operand));
   if (node.op == Op::kReal) {
-    node.real = nb::cast<double>(nb::float_(item[2]));
+    node.real =
+        nb::cast<double>(nb::builtins()["float"](item[2]));  // Text, as infinity has no literal.
   } else {
     node.integer = nb::cast<std::int64_t>(item[2]);
   }

@@ -39,7 +39,8 @@ def read_features(
     features: Mapping[str, Any], front_end: Any, q: Any
 ) -> tuple[Cache | None, Masks | None]:
     """At most one of the two is not None."""
-    for_cache, for_masks = {}, {}
+    for_cache: dict[str, Any] = {}
+    for_masks: dict[str, Any] = {}
     for name, value in features.items():
         if name not in _FOR_CACHE and name not in _FOR_MASKS:
             raise TypeError(f"attention: got an unexpected keyword argument {name!r}.")

@@ -16,6 +16,9 @@ import tilewise
 
 native = functools.partial(tilewise.attention, return_lse=True)
 
+# Keywords that get a gradient. `table` is handed to score_mod, which so captures it.
+LEARNED = ("sinks", "bias", "table")
+
 
 def on_devices(cpu, cuda):
     """Parametrise (device, dtype). The GPU computes only in 16 bits."""
@@ -52,10 +55,11 @@ def poisoned_allocator():
 
 def differentiate(attend, q, k, v, grad_out, grad_lse=None, **options):
     """The results and gradients, by name, of a function that returns out or (out, lse)."""
-    leaves = {"dq": q, "dk": k, "dv": v, "dsinks": options.get("sinks")}
+    leaves = {"dq": q, "dk": k, "dv": v} | {f"d{name}": options.get(name) for name in LEARNED}
     leaves = {name: x.detach().requires_grad_() for name, x in leaves.items() if x is not None}
-    if "dsinks" in leaves:
-        options["sinks"] = leaves["dsinks"]
+    options |= {name: leaves[f"d{name}"] for name in LEARNED if f"d{name}" in leaves}
+    if "table" in options:
+        options["score_mod"] = functools.partial(options["score_mod"], table=options.pop("table"))
     outputs = attend(leaves["dq"], leaves["dk"], leaves["dv"], **options)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     given = [(y, g) for y, g in zip(outputs, (grad_out, grad_lse), strict=False) if g is not None]
@@ -85,8 +89,7 @@ def check(q, k, v, grad_out=None, grad_lse=None, *, label="", attend=None, stric
         else:
             ours = differentiate(attend, q, k, v, grad_out, grad_lse)
     plain = differentiate(reference.attention, q, k, v, grad_out, grad_lse, **options)
-    if options.get("sinks") is not None:
-        options["sinks"] = options["sinks"].double()
+    options |= {name: options[name].double() for name in LEARNED if options.get(name) is not None}
     in_float64 = functools.partial(
         differentiate, reference.attention, q.double(), k.double(), v.double(), **options
     )
@@ -105,6 +108,14 @@ def check(q, k, v, grad_out=None, grad_lse=None, *, label="", attend=None, stric
     if faults:
         pytest.fail(f"{label}: {faults}", pytrace=False)
     return ours
+
+
+def compare(ours, plain, exact, label=""):
+    """Each is a dict of results by name, `out` among them."""
+    __tracebackhide__ = True
+    faults = "; ".join(filter(None, (_fault(name, 0, ours, plain, exact) for name in ours)))
+    if faults:
+        pytest.fail(f"{label}: {faults}", pytrace=False)
 
 
 def _fault(name, allowed, *results):

@@ -55,6 +55,14 @@ def _dense(
     key_offset=0,
     head_offset=0,
     spare_multiprocessors=0,
+    key_splits=0,
+    batch_invariant=False,
+    mask=None,
+    bias=None,
+    block_mask=None,
+    block_size=128,
+    score_mod=None,
+    mask_mod=None,
 ):
     _, queries, heads, dim = q.shape
     keys = k.shape[1]
@@ -69,7 +77,20 @@ def _dense(
     if alibi_slopes is not None:
         slopes = alibi_slopes[list(sequences)] if alibi_slopes.dim() == 2 else alibi_slopes
         scores = scores - (slopes.double()[..., None, None] * (p - j).abs()).to(q.dtype)
-    scores = scores.masked_fill(~visible(p, j, causal, window, chunk), -math.inf)
+    indices = torch.meshgrid(
+        *(torch.arange(n, device=q.device) for n in scores.shape), indexing="ij"
+    )
+    if bias is not None:
+        scores = (scores + bias).to(q.dtype)
+    if score_mod is not None:
+        scores = score_mod(scores, *indices).to(q.dtype)
+    for kept in (
+        visible(p, j, causal, window, chunk),
+        mask,
+        None if block_mask is None else expand_blocks(block_mask, block_size, queries, keys),
+        None if mask_mod is None else mask_mod(*indices),
+    ):
+        scores = scores if kept is None else scores.masked_fill(~kept, -math.inf)
 
     sink = q.new_full((heads,), -math.inf) if sinks is None else sinks.to(q.dtype)
     scores = torch.cat((scores, sink[:, None, None].expand(*scores.shape[:-1], 1)), -1)
@@ -97,6 +118,13 @@ def visible(p, j, causal, window, chunk):
     if chunk:
         seen &= p // chunk == j // chunk
     return seen
+
+
+def expand_blocks(grid, size, queries, keys):
+    rows, columns = size if isinstance(size, tuple) else (size, size)
+    grid = grid.expand(*grid.shape[:-2], -(-queries // rows), -(-keys // columns))
+    query, key = (torch.arange(n, device=grid.device) for n in (queries, keys))
+    return grid[..., query // rows, :][..., key // columns]
 
 
 def _matmul(a, b):

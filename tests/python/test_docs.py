@@ -2,20 +2,23 @@ import inspect
 import re
 from pathlib import Path
 
+import pytest
+
 import tilewise
+from tilewise._keywords import FEATURES
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "python.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
+PAGES = {name: (DOCS / f"{name}.md").read_text() for name in ("python", "serving", "masks")}
 
 
-def test_the_examples_run():
+@pytest.mark.parametrize("page", PAGES)
+def test_the_examples_run(page):
     names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)), names)
-    assert names["out"].shape == names["x"].shape
+    exec("\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)), names)
+    assert abs(names["out"]).max() < 10
 
 
 def test_every_keyword_is_in_the_manual():
-    assert [
-        name
-        for name in inspect.signature(tilewise.attention).parameters
-        if f"`{name}`" not in MANUAL and name != "features"
-    ] == []
+    keywords = {*inspect.signature(tilewise.attention).parameters, *FEATURES} - {"features"}
+    manual = "".join(PAGES.values())
+    assert [name for name in keywords if f"`{name}`" not in manual] == []

@@ -72,7 +72,8 @@ def _block_lists(block_mask: Any, queries: int, keys: int) -> Masks:
             f"are {(queries, keys)}."
         )
     return Masks(
-        *block_mask.BLOCK_SIZE,
+        block_queries=block_mask.BLOCK_SIZE[0],
+        block_keys=block_mask.BLOCK_SIZE[1],
         partial_counts=block_mask.kv_num_blocks,
         partial_indices=block_mask.kv_indices,
         full_counts=block_mask.full_kv_num_blocks,

@@ -168,7 +168,9 @@ def _differentiate_nested(
 ) -> Any:
     *needs, captured = ctx.needs_input_grad
     results = _differentiate(ctx, (*needs, *captured), grad_out, grad_lse)
-    return *results[:3], *_nest(results[3:])
+    # PyTorch takes an empty list of scalars for a list of tensors, and wants one back.
+    pairs = zip((*results[:3], *_nest(results[3:])), ctx.needs_input_grad, strict=True)
+    return tuple(need if need in ([], ()) else result for result, need in pairs)
 
 
 _SETTINGS = f"{_operators.OPTIONS}, {_operators.schema_of(Masks)}"

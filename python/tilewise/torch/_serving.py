@@ -23,10 +23,7 @@ def attend(
     if options.dropout_p or options.dropout_seed is not None:
         options = _routing.with_dropout_state(options, q)
     if not is_compiling() and LIBRARY.route((q, k, v, *cache), options) == DIRECT:
-        results = _run(q, k, v, options, cache, return_lse)
-        if cache.new_k is not None:
-            torch.autograd.graph.increment_version((k, v))
-        return results
+        return _run(q, k, v, options, cache, return_lse)
     operator = read_cache if cache.new_k is None else append_to_cache
     given = [name for name, x in zip(Cache._fields, cache, strict=True) if isinstance(x, Tensor)]
     feature = given[0] if given else "a float8 cache"
@@ -67,6 +64,8 @@ def _run(
     out = _direct.new_output(q, v, options)
     lse = _direct.new_statistic(q, options) if return_lse else None
     LIBRARY.forward((q, k, v, out, lse, None), options, cache, None)
+    if cache.new_k is not None:
+        torch.autograd.graph.increment_version((k, v))
     return out, lse
 
 

@@ -182,7 +182,16 @@ class _Indexed(_Traced):
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__"):
             raise AttributeError(name)
-        refuse(f"{name!r} on a row of a tensor", "Give each axis an index.")
+        self.refuse(repr(name))
+
+    def refuse(self, what: str) -> NoReturn:
+        refuse(f"{what} on a row of a tensor", "Give each axis an index.")
+
+    def _refuse_operator(self, *_others: object) -> NoReturn:
+        self.refuse("an operator")
+
+    __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __eq__ = __ne__ = _refuse_operator
+    __hash__ = None  # type: ignore[assignment]
 
 
 def _spread(given: Any, axes: int) -> list[Any]:
