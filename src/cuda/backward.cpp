@@ -1,4 +1,6 @@
 // Plans and launches the backward.
+#include <atomic>
+
 #include "cuda/backend.h"
 #include "cuda/pass.h"
 #include "cuda/unbuilt.h"
@@ -14,6 +16,7 @@ class BackwardPlan : public Pass {
     key_tiles_ = schedule.plan(key_tiling(problem, spec_, p_.split), workspace);
     if (!spec_.fused()) query_tiles_ = schedule.plan(query_tiling(problem, query_spec_), workspace);
     p_.counter = workspace.take<TicketCounter>();
+    p_.peak_flag.word = workspace.take<u64>();
     plan_query_records();
     plan_key_records();
   }
@@ -23,6 +26,10 @@ class BackwardPlan : public Pass {
     begin(queue, p_);
     out.copy_in(queue);
     grad_out_.copy_in(queue);
+    static std::atomic<u64> marks{0x7ff1'9e37'0000'0000};
+    p_.peak_flag.mark = marks++;
+    p_.lse = problem.lse;
+    p_.lse_residual = problem.lse_residual;
     p_.scale = static_cast<float>(problem.scale);
     p_.grad_q = schedule.queries().outputs[0] = grad_q_.output();
     p_.grad_k = schedule.keys().outputs[0] = grad_k_.output();
@@ -53,9 +60,12 @@ class BackwardPlan : public Pass {
     p_.statistics = padded(problem.queries, spec_.block_queries);
     const i64 rows = problem.heads * p_.statistics.rows_per_head;
     const i64 records = rows / kWarpRows;
-    p_.statistics.data = variant.dropout
-                             ? static_cast<void*>(workspace.take<Statistics<true>>(records))
-                             : workspace.take<Statistics<false>>(records);
+    if (variant.dropout) {
+      p_.statistics.data = workspace.take<Statistics<true>>(records);
+    } else if (!spec_.folds() || !spec_.fused() || problem_.grad_sinks) {
+      p_.statistics.data = workspace.take<Statistics<false>>(records);
+    }
+    if (spec_.folds()) p_.folded = workspace.take<FoldedStatistics>(records);
     if (!spec_.fused() || problem.keys.tokens <= spec_.tile_keys()) return;
     const i64 pieces = rows / spec_.block_queries * spec_.kWarpgroups;
     p_.query_sums = {workspace.take<float>(pieces * kSlabRows * spec_.staged_columns()),
@@ -66,9 +76,7 @@ class BackwardPlan : public Pass {
     p_.key_places = padded(problem.keys, spec_.tile_keys());
     if (p_.split.parts() == 1) return;
     const i64 rows = problem.key_heads * p_.key_places.rows_per_head;
-    const int columns =
-        slice_columns(spec_.variant.head_dim) + slice_columns(spec_.variant.value_dim);
-    p_.key_sums = {workspace.take<float>(rows * columns),
+    p_.key_sums = {workspace.take<float>(rows * spec_.summed_columns()),
                    workspace.take<int>(rows / kWarpRows * 2)};
   }
 
@@ -91,6 +99,8 @@ class BackwardPlan : public Pass {
         .delta = problem_.delta,
         .statistics = p_.statistics,
         .key_places = p_.key_places,
+        .folded = p_.folded,
+        .peak_flag = p_.peak_flag,
         .query_turns = p_.query_sums.turns,
         .key_turns = p_.key_sums.turns,
     };

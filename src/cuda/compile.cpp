@@ -39,7 +39,8 @@ Target choose_target(int capability) {
 }
 
 std::vector<std::string> options_for(Target target) {
-  std::vector<std::string> options{"-std=c++20", "-default-device", "-no-source-include"};
+  std::vector<std::string> options{"-std=c++20", "-default-device", "-prec-div=false",
+                                   "-no-source-include"};
   const std::string number = std::to_string(target.capability);
   if (target.ptx) {
     options.push_back("-arch=compute_" + number);

@@ -25,10 +25,13 @@ class ForwardPlan : public Pass {
     p.counter = counter_;
     p.sinks = problem.sinks;
     q.encode(p.q, kSlabRows);
-    k.encode(p.k, spec_.block_keys);
+    p.pages = problem.keys.pages;
+    p.box_keys = box_keys(problem.keys, spec_);
+    // Where there are no keys, every load is out of bounds, and any tensor will do.
+    (problem.k ? k : q).encode(p.k, p.box_keys);
     for (int slice = 0; slice < slice_count(variant.value_dim); ++slice) {
       const int first_column = slice_first_panel(variant.value_dim, slice) * kPanelColumns;
-      v.encode(p.v, spec_.block_keys, first_column);
+      (problem.v ? v : out).encode(p.v, p.box_keys, first_column);
       p.out = out.output(first_column);
       queue.launch({.job = Kernel::Job::kForward, .by_queries = spec_}, tiles_.blocks, &p);
     }
@@ -36,7 +39,7 @@ class ForwardPlan : public Pass {
   }
 
  private:
-  const QueryTileSpec spec_ = forward_spec(variant);
+  const QueryTileSpec spec_ = forward_spec(variant, problem.keys.paged());
   const Schedule::Launch tiles_ = schedule.plan(query_tiling(problem, spec_), workspace);
   TicketCounter* const counter_ = tiles_.one_tile_each ? nullptr : workspace.take<TicketCounter>();
 };

@@ -3,7 +3,6 @@
 #include <map>
 #include <mutex>
 #include <sstream>
-#include <thread>  // DEV
 #include <utility>
 #include <vector>
 
@@ -26,14 +25,13 @@ std::ostream& operator<<(std::ostream& text, const QueryTileSpec& s) {
               << ", .warpgroups=" << s.warpgroups << ", .block_keys=" << s.block_keys
               << ", .query_stages=" << s.query_stages << ", .key_stages=" << s.key_stages
               << ", .value_stages=" << s.value_stages << ", .register_panels=" << s.register_panels
-              << ", .tune=" << s.tune << "}";
+              << ", .take_turns=" << s.take_turns << ", .paged=" << s.paged << "}";
 }
 
 std::ostream& operator<<(std::ostream& text, const KeyTileSpec& s) {
   return text << "tilewise::KeyTileSpec{.variant=" << s.variant
               << ", .block_queries=" << s.block_queries << ", .key_stages=" << s.key_stages
-              << ", .query_stages=" << s.query_stages << ", .register_panels=" << s.register_panels
-              << ", .tune=" << s.tune << "}";
+              << ", .query_stages=" << s.query_stages << "}";
 }
 
 template <class... Arguments>
@@ -132,16 +130,6 @@ int Kernel::shared_bytes() const { return job <= Job::kBackwardQueries ? kHopper
 
 void Queue::launch(const Kernel& kernel, i64 blocks, const void* parameters) const {
   if (blocks == 0) return;
-  if (std::getenv("TW_DRY")) {
-    std::thread([kernel, d = device_] {
-      try {
-        DeviceScope s(d);
-        load_once(kernel, d);
-      } catch (...) {
-      }
-    }).detach();
-    return;
-  }  // DEV
   const LaunchShape shape{.blocks = static_cast<unsigned>(blocks),
                           .threads = static_cast<unsigned>(kernel.threads()),
                           .shared_bytes = static_cast<unsigned>(kernel.shared_bytes()),

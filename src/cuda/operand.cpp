@@ -21,8 +21,8 @@ Operand::Operand(const View& view, const Layout& layout, int batch, int heads, i
   view_.dim_stride = 1;
   view_.head_stride = round_up(columns, kChunk);
   view_.token_stride = heads * view_.head_stride;
-  view_.batch_stride = layout.packed() ? 0 : layout.tokens * view_.token_stride;
-  view_.data = workspace.take<u16>(entries() * layout.tokens * view_.token_stride);
+  view_.batch_stride = layout.packed() ? 0 : tokens() * view_.token_stride;
+  view_.data = workspace.take<u16>(entries() * tokens() * view_.token_stride);
 }
 
 bool Operand::addressable() const {
@@ -31,7 +31,7 @@ bool Operand::addressable() const {
   };
   return reinterpret_cast<std::uintptr_t>(view_.data) % (kChunk * kElementBytes) == 0 &&
          view_.dim_stride == 1 && columns_ % kChunk == 0 && fits(heads_, view_.head_stride) &&
-         fits(layout_.tokens, view_.token_stride) && fits(entries(), view_.batch_stride);
+         fits(tokens(), view_.token_stride) && fits(entries(), view_.batch_stride);
 }
 
 void Operand::copy_in(const Queue& queue) const {
@@ -42,9 +42,8 @@ void Operand::copy_out(const Queue& queue) const { copy(queue, view_, original_,
 
 void Operand::copy(const Queue& queue, const View& from, const View& to, int to_columns) const {
   if (from.data == to.data) return;
-  const CopyParameters parameters{from,   to,       entries(), layout_.tokens,
-                                  heads_, columns_, to_columns};
-  const i64 threads = 8 * entries() * layout_.tokens * heads_;
+  const CopyParameters parameters{from, to, entries(), tokens(), heads_, columns_, to_columns};
+  const i64 threads = 8 * entries() * tokens() * heads_;
   const i64 blocks = ceil_div<i64>(threads, CopyParameters::kThreads);
   queue.launch({Kernel::Job::kCopy}, lesser<i64>(blocks, i64{32} * queue.device().multiprocessors),
                &parameters);
@@ -57,24 +56,23 @@ Output Operand::output(int first_column) const {
   return output;
 }
 
-// See TensorMap for the last dimension. A tensor with no elements is only ever read out of bounds.
-void Operand::encode(TensorMap& map, int rows, int first_column) const {
-  const auto bytes = [&](i64 size, i64 stride) -> cuuint64_t {
-    return view_ && size > 1 ? stride * kElementBytes : kChunk * kElementBytes;
-  };
-  const auto size = [](i64 count) -> cuuint64_t { return greater<i64>(count, 1); };
-  const cuuint64_t row_bytes = bytes(layout_.tokens, view_.token_stride);
-  const i64 slide = layout_.ragged() ? layout_.tokens : 0;
-  const auto first = view_ ? reinterpret_cast<std::uintptr_t>(output(first_column).view.data) : 256;
-  encode_tensor_map(&map,
-                    {.base = reinterpret_cast<void*>(
-                         first - slide * row_bytes),  // NOLINT(performance-no-int-to-ptr)
-                     .rank = 5,
-                     .sizes = {size(round_up(columns_, kChunk) - first_column),
-                               size(layout_.tokens), size(heads_), size(batch_), size(slide + 1)},
-                     .byte_strides = {row_bytes, bytes(heads_, view_.head_stride),
-                                      bytes(batch_, view_.batch_stride), row_bytes},
-                     .box = {kPanelColumns, static_cast<cuuint32_t>(rows), 1, 1, 1}});
+void Operand::encode(MappedTensor& tensor, int rows, int first_column) const {
+  constexpr cuuint64_t kUnitBytes = kChunk * kElementBytes;
+  constexpr cuuint64_t kDigit = cuuint64_t{1} << MappedTensor::kDigitBits;
+  const auto step = [](i64 size, i64 stride) { return size > 1 ? stride / kChunk : 0; };
+  const Output from = output(first_column);
+  tensor.batch_step = step(entries(), view_.batch_stride);
+  tensor.row_step = step(tokens(), view_.token_stride);
+  tensor.window = tokens();
+  encode_tensor_map(
+      &tensor.map,
+      {.base = from.view.data,
+       .rank = 5,
+       .sizes = {static_cast<cuuint64_t>(from.columns), static_cast<cuuint64_t>(tokens()),
+                 static_cast<cuuint64_t>(heads_), kDigit, kDigit},
+       .byte_strides = {tensor.row_step * kUnitBytes, step(heads_, view_.head_stride) * kUnitBytes,
+                        kUnitBytes, kDigit * kUnitBytes},
+       .box = {kPanelColumns, static_cast<cuuint32_t>(rows), 1, 1, 1}});
 }
 
 }  // namespace tilewise::cuda

@@ -19,12 +19,17 @@ class Operand {
   // The columns from `first_column` on.
   Output output(int first_column = 0) const;
 
-  // For boxes of `rows` by one panel, from `first_column` on.
-  void encode(TensorMap& map, int rows, int first_column = 0) const;
+  // For boxes of `rows` by one panel, from `first_column` on. The tensor must have elements.
+  void encode(MappedTensor& tensor, int rows, int first_column = 0) const;
 
  private:
   bool addressable() const;
-  i64 entries() const { return layout_.packed() ? 1 : batch_; }
+  // The sizes of the tensor's first two axes.
+  i64 entries() const {
+    if (layout_.paged()) return layout_.pages.count;
+    return layout_.packed() ? 1 : layout_.entries ? layout_.entry_count : batch_;
+  }
+  int tokens() const { return layout_.paged() ? layout_.pages.size : layout_.tokens; }
   void copy(const Queue& queue, const View& from, const View& to, int to_columns) const;
 
   View original_;

@@ -4,6 +4,7 @@
 #include "cuda/operand.h"
 #include "cuda/schedule.h"
 #include "cuda/specs.h"
+#include "cuda/tilings.h"
 
 namespace tilewise::cuda {
 
@@ -23,8 +24,6 @@ struct Pass {
   void begin(const Queue& queue, AttentionParameters& parameters) const {
     workspace.check_size();
     for (const Operand* input : {&q, &k, &v}) input->copy_in(queue);
-    parameters.query_rows = {problem.queries.tokens, problem.queries.ragged()};
-    parameters.key_rows = {problem.keys.tokens, problem.keys.ragged()};
     parameters.mask = problem.mask;
     parameters.scores = score_parameters(problem, variant);
   }

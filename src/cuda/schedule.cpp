@@ -4,7 +4,7 @@
 #include <climits>
 
 #include "cuda/backend.h"
-#include "cuda/specs.h"
+#include "cuda/tilings.h"
 
 namespace tilewise::cuda {
 namespace {
@@ -51,8 +51,8 @@ Schedule::Launch Schedule::plan(const Tiling& tiling, Workspace& workspace) {
     throw UnsupportedError("attention: a GPU call has at most 2^30 tiles, but this one has " +
                            std::to_string(tickets) + ". Split the batch.");
   }
-  WorkOrder order{
-      tiling, problem_.batch, {0, {0, problem_.queries.tokens}, {0, problem_.keys.tokens}}};
+  WorkOrder order =
+      WorkOrder::of(tiling, problem_.batch, problem_.queries.tokens, problem_.keys.tokens);
   if (faulty() != nullptr) {
     RaggedSide& side = tiling.by_keys ? keys() : queries();
     side.tiling = tiling;

@@ -1,8 +1,6 @@
 #include "cuda/specs.h"
 
-#include <cmath>
-#include <cstdio>
-#include <cstdlib>
+#include <numeric>
 
 #include "cuda/runtime.h"
 
@@ -13,18 +11,6 @@ namespace {
 constexpr int kTileBytes = kHopperSharedBytes - 3 * 1024;
 
 constexpr int row_bytes(int columns) { return panels(columns) * kPanelColumns * 2; }
-
-int knob(const char* name, int otherwise) {
-  const char* text = std::getenv(name);
-  return text ? std::atoi(text) : otherwise;
-}
-QueryTileSpec knobs(const char* name, QueryTileSpec s) {
-  if (const char* text = std::getenv(name)) {
-    std::sscanf(text, "%d,%d,%d,%d,%d,%d,%d", &s.warpgroups, &s.block_keys, &s.query_stages,
-                &s.key_stages, &s.value_stages, &s.register_panels, &s.tune);
-  }
-  return s;
-}
 
 // Gives K and V the stages that fit in `bytes`, two at the least and four at the most.
 void add_stages(QueryTileSpec& spec, int bytes) {
@@ -76,19 +62,27 @@ ScoreParameters score_parameters(const Problem& problem, const Variant& variant)
           .dropout_state = problem.dropout_state};
 }
 
-QueryTileSpec forward_spec(const Variant& variant) {
-  QueryTileSpec spec{.variant = variant};
+QueryTileSpec forward_spec(const Variant& variant, bool paged) {
+  QueryTileSpec spec{.variant = variant, .paged = paged};
   const int columns = spec.variant.value_dim = slice_columns(variant.value_dim);
   const int query_bytes = kSlabRows * row_bytes(variant.head_dim);
-  spec.query_stages = variant.head_dim <= 64 ? 2 : 1;
-  const int bytes = kTileBytes - spec.warpgroups * spec.query_stages * query_bytes;
-  spec.block_keys = lesser(keys_fitting(spec.variant, bytes), columns <= 128   ? 128
-                                                              : columns <= 192 ? 96
-                                                                               : 64);
-  const int accumulators = spec.block_keys * 3 / 4 + columns / 2;
-  spec.register_panels = clamp((192 - accumulators) / 16, 1, panels(variant.head_dim));
+  // Narrow heads wait on the exponentials, and a third warpgroup keeps that unit busy. Each then
+  // has 160 registers and not 232.
+  const bool narrow = greater(variant.head_dim, columns) <= 96;
+  spec.warpgroups = narrow ? 3 : variant.head_dim <= 384 ? 2 : 1;
+  const int registers = narrow ? 128 : 192;  // For S, P, O and Q.
+  spec.query_stages = variant.head_dim <= kPanelColumns && narrow ? 2 : 1;
+
+  const int scratch_bytes = kSlabRows * row_bytes(kPanelColumns);
+  const int bytes =
+      kTileBytes - spec.warpgroups * (spec.query_stages * query_bytes + scratch_bytes);
+  const int keys_in_registers = round_down((registers - columns / 2) * 4 / 3, 32);
+  spec.block_keys = lesser(lesser(keys_in_registers, 128), keys_fitting(spec.variant, bytes));
+  const int spare_registers = registers - spec.block_keys * 3 / 4 - columns / 2;
+  spec.register_panels = narrow ? 0 : lesser(spare_registers / 16, panels(variant.head_dim));
+  spec.take_turns = spec.warpgroups == 2 && spec.block_keys > kSlabRows;
   add_stages(spec, bytes);
-  return knobs("TW_F", spec);
+  return spec;
 }
 
 QueryTileSpec backward_queries_spec(const Variant& variant) {
@@ -97,10 +91,9 @@ QueryTileSpec backward_queries_spec(const Variant& variant) {
   spec.warpgroups = held_bytes <= 64 * 1024 ? 2 : 1;
   const int bytes = kTileBytes - spec.warpgroups * held_bytes;
   spec.block_keys = lesser(keys_fitting(variant, bytes), 64);
-  const int accumulators = spec.block_keys + slice_columns(variant.head_dim) / 2;
-  spec.register_panels = clamp((192 - accumulators) / 16, 0, panels(variant.head_dim));
   add_stages(spec, bytes);
-  return knobs("TW_Q", spec);
+  spec.take_turns = spec.warpgroups > 1;
+  return spec;
 }
 
 KeyTileSpec backward_spec(const Variant& variant) {
@@ -108,7 +101,6 @@ KeyTileSpec backward_spec(const Variant& variant) {
   if (!spec.fused()) {
     const int bytes = row_bytes(variant.head_dim) + row_bytes(variant.value_dim);
     spec.block_queries = bytes <= 1024 ? 64 : bytes <= 1536 ? 32 : 16;
-    spec.register_panels = 1;
   } else if (greater(variant.head_dim, variant.value_dim) <= kPanelColumns) {
     spec.block_queries = 128;
     spec.key_stages = 2;
@@ -117,39 +109,12 @@ KeyTileSpec backward_spec(const Variant& variant) {
     spec.variant.head_dim = greater(variant.head_dim, kPanelColumns + 16);
     spec.key_stages = 2;
   }
-  if (const char* text = std::getenv("TW_B")) {
-    std::sscanf(text, "%d,%d,%d,%d,%d", &spec.block_queries, &spec.key_stages, &spec.query_stages,
-                &spec.register_panels, &spec.tune);
-  }
   return spec;
 }
 
-int usable_multiprocessors(const Problem& problem) {
-  return greater(device_info(problem.device.index).multiprocessors - problem.spare_multiprocessors,
-                 1);
-}
-
-Tiling query_tiling(const Problem& problem, const QueryTileSpec& spec) {
-  const int bytes = 2 * (problem.head_dim + problem.value_dim);
-  return {.slabs_per_tile = spec.warpgroups,
-          .heads_per_unit = problem.group_size(),
-          .units = problem.key_heads,
-          .section_rows = knob("TW_FS", 16384) * 1024 / bytes};
-}
-
-KeySplit key_split(const Problem& problem, const KeyTileSpec& spec) {
-  return {greater(problem.group_size(), 1), knob("TW_HP", 1), knob("TW_QP", 1)};
-}
-
-Tiling key_tiling(const Problem& problem, const KeyTileSpec& spec, const KeySplit& split) {
-  const i64 bytes =
-      i64{2} * (problem.head_dim + problem.value_dim + (spec.fused() ? 2 * problem.head_dim : 0)) *
-      split.group_size;
-  return {
-      .by_keys = true,
-      .slabs_per_tile = spec.slabs(),
-      .units = problem.key_heads * split.parts(),
-      .section_rows = static_cast<int>(i64{knob("TW_BS", 16384)} * 1024 * split.parts() / bytes)};
+int box_keys(const Layout& keys, const QueryTileSpec& spec) {
+  if (!keys.paged()) return spec.block_keys;
+  return keys.left_padding ? 1 : std::gcd(keys.pages.size, spec.block_keys);
 }
 
 }  // namespace tilewise::cuda

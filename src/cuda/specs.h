@@ -1,4 +1,4 @@
-// The planner's choices: which kernel a problem gets, and how its work is cut.
+// The planner's choices: which kernel a problem gets.
 #pragma once
 
 #include "kernels/parameters.h"
@@ -11,13 +11,11 @@ Variant variant_of(const Problem& problem);
 ScoreParameters score_parameters(const Problem& problem, const Variant& variant);
 
 // These depend on the variant alone, so that new lengths compile nothing.
-QueryTileSpec forward_spec(const Variant& variant);
+QueryTileSpec forward_spec(const Variant& variant, bool paged);
 QueryTileSpec backward_queries_spec(const Variant& variant);
 KeyTileSpec backward_spec(const Variant& variant);
 
-int usable_multiprocessors(const Problem& problem);
-Tiling query_tiling(const Problem& problem, const QueryTileSpec& spec);
-KeySplit key_split(const Problem& problem, const KeyTileSpec& spec);
-Tiling key_tiling(const Problem& problem, const KeyTileSpec& spec, const KeySplit& split);
+// How many keys each load brings: a block, or the most that never straddle two pages.
+int box_keys(const Layout& keys, const QueryTileSpec& spec);
 
 }  // namespace tilewise::cuda

@@ -11,9 +11,6 @@ inline void refuse_if(bool used, const char* feature) {
 }
 
 inline void refuse_unbuilt(const Problem& problem) {
-  refuse_if(problem.keys.paged(), "a page table");
-  refuse_if(static_cast<bool>(problem.keys.entries), "cache entries");
-  refuse_if(static_cast<bool>(problem.keys.left_padding), "left padding");
   refuse_if(problem.appends(), "appending to a cache");
   refuse_if(static_cast<bool>(problem.rotary), "rotary embedding");
   refuse_if(static_cast<bool>(problem.qv), "qv");

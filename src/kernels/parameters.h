@@ -9,21 +9,37 @@
 
 namespace tilewise {
 
-// A tensor as the copy engine (TMA) sees it: [column, row, head, batch, end].
-//
-// The engine reads zeros past the end of a tensor, but not past the end of a sequence, where
-// anything may lie. So a ragged tensor's map starts `tokens` rows early, and its last dimension
-// slides that window along until it ends where the sequence does.
 struct TensorMap {
   alignas(64) u64 opaque[16];
 };
 
-struct MappedRows {
-  int tokens = 0;
-  bool ragged = false;
+// The coordinates of a box, after its column.
+struct BoxOrigin {
+  int row, head, low, high;
+};
 
-  constexpr int row(Extent extent, int i) const { return ragged ? tokens - extent.length + i : i; }
-  constexpr int end(Extent extent) const { return ragged ? extent.begin + extent.length : 0; }
+// A tensor as the copy engine (TMA) sees it: [column, row, head, low, high].
+//
+// The engine reads zeros past the end of a dimension, but not past the end of a sequence, where
+// anything may lie. So the rows are only a window, and the last two dimensions slide it until it
+// ends where the sequence does. Between them they spell any offset, modulo 2^64, in units of 16
+// bytes. (The map's own address must stay within the tensor: the engine touches it for rows out of
+// bounds.)
+struct MappedTensor {
+  static constexpr int kDigitBits = 30;
+
+  TensorMap map;
+  i64 batch_step = 0;  // In units of 16 bytes.
+  i64 row_step = 0;
+  int window = 0;  // Rows.
+
+  constexpr BoxOrigin origin(int entry, Extent extent, int head, int row) const {
+    constexpr int kDigit = (1 << kDigitBits) - 1;
+    const int before = window - extent.length;
+    const i64 offset = entry * batch_step + (extent.begin - before) * row_step;
+    return {before + row, head, static_cast<int>(offset & kDigit),
+            static_cast<int>(offset >> kDigitBits & kDigit)};
+  }
 };
 
 // Hands out tickets. It starts itself from any contents, and leaves itself unstarted.
@@ -48,8 +64,9 @@ struct ScoreParameters {
 
 // Common to all the attention kernels.
 struct AttentionParameters {
-  TensorMap q, k, v;
-  MappedRows query_rows, key_rows;
+  MappedTensor q, k, v;
+  PageTable pages;
+  int box_keys = 1;  // Paged keys come this many at a time.
   WorkOrder order;
   TicketCounter* counter = nullptr;
   MaskRule mask;
@@ -80,9 +97,21 @@ struct alignas(16) Statistics<true> : Statistics<false> {
   u32 ticket[kWarpRows];
 };
 
+// Where queries are a block's columns, every lane needs many of their statistics, and reading them
+// takes a tenth of shared memory's bandwidth. In this form they are eight more columns of Q and dO,
+// and one more step of each product subtracts them. A float is split into three bfloat16.
+struct alignas(16) FoldedStatistics {
+  struct Row {
+    u16 minus_lse[3];  // In units of the dot product. Zero if the row has a peak.
+    u16 zero;
+    u16 minus_delta[3];
+    u16 has_peak;
+  } rows[kWarpRows];
+};
+
 // Records for blocks of rows, as [head][padded row / rows for each record].
 struct RowRecords {
-  void* data = nullptr;
+  void* data = nullptr;  // Optional.
   PaddedRows rows = {};
   i64 rows_per_head = 0;
 
@@ -97,13 +126,26 @@ struct OrderedSums {
   int* turns = nullptr;
 };
 
+// Raised if any row has a peak. Each launch has its own mark, so the flag needs no clearing, and a
+// stale one costs only a look at each block's peaks.
+struct PeakFlag {
+  u64* word = nullptr;
+  u64 mark = 0;
+
+  constexpr void raise() const { *word = mark; }
+  constexpr bool raised() const { return *word == mark; }
+};
+
 struct BackwardParameters : AttentionParameters {
-  TensorMap grad_out;
+  MappedTensor grad_out;
+  View lse, lse_residual;
   Output grad_q, grad_k, grad_v;
   float scale = 1;
   int slice = 0;
   KeySplit split;
   RowRecords statistics;
+  FoldedStatistics* folded = nullptr;  // Optional. Placed as the statistics are.
+  PeakFlag peak_flag;
   OrderedSums query_sums;  // Placed as the statistics are.
   RowRecords key_places;
   OrderedSums key_sums;
@@ -119,6 +161,8 @@ struct PrepareParameters {
   Output out, grad_out, grad_q, grad_k, grad_v;
   View lse, lse_residual, grad_lse, delta;
   RowRecords statistics, key_places;
+  FoldedStatistics* folded = nullptr;  // Optional. Placed as the statistics are.
+  PeakFlag peak_flag;
   int* query_turns = nullptr;  // Optional.
   int* key_turns = nullptr;    // Optional.
 

@@ -47,7 +47,8 @@ struct QueryTileSpec {
   int key_stages = 2;
   int value_stages = 2;
   int register_panels = 0;  // Q's leading panels are multiplied from registers.
-  int tune = 0;
+  bool take_turns = true;   // Otherwise warpgroups run freely, and swap slabs from tile to tile.
+  bool paged = false;
 
   constexpr int threads() const { return (warpgroups + 1) * kWarpgroupThreads; }
   bool operator==(const QueryTileSpec&) const = default;
@@ -59,8 +60,6 @@ struct KeyTileSpec {
   int block_queries = 64;
   int key_stages = 1;
   int query_stages = 2;
-  int register_panels = 0;  // K's and V's leading panels are multiplied from registers.
-  int tune = 0;
 
   static constexpr int kWarpgroups = 2;
   // A warpgroup's registers hold both dK and dV up to here. Wider heads need one for each.
@@ -69,10 +68,14 @@ struct KeyTileSpec {
   constexpr bool fused() const {
     return greater(variant.head_dim, variant.value_dim) <= kMaxFusedDim;
   }
-  constexpr int grad_out_stages() const { return tune & 64 ? 2 : query_stages; }
+  // Whether the statistics are subtracted by the tensor cores: see FoldedStatistics.
+  constexpr bool folds() const { return !variant.softcap && !variant.prescale && !variant.dropout; }
   constexpr int slabs() const { return fused() ? kWarpgroups : 1; }
   constexpr int tile_keys() const { return slabs() * kSlabRows; }
   constexpr int threads() const { return (kWarpgroups + 1) * kWarpgroupThreads; }
+  constexpr int summed_columns() const {
+    return slice_columns(variant.head_dim) + slice_columns(variant.value_dim);
+  }
   // Each warpgroup of the fused kernel computes 64 rows of dQ, this wide.
   constexpr int piece_columns() const { return lesser(variant.head_dim, kPanelColumns); }
   // In float32, and wide enough to serve as a 16-bit panel too.

@@ -11,6 +11,17 @@ using u64 = unsigned long long;  // NOLINT(google-runtime-int)
 using u32 = unsigned;
 using u16 = unsigned short;  // NOLINT(google-runtime-int)
 
+template <bool kFirst, class First, class Second>
+struct Choice {
+  using Type = First;
+};
+template <class First, class Second>
+struct Choice<false, First, Second> {
+  using Type = Second;
+};
+template <bool kFirst, class First, class Second>
+using Either = typename Choice<kFirst, First, Second>::Type;
+
 template <class T>
 constexpr T lesser(T a, T b) {
   return b < a ? b : a;
@@ -35,6 +46,11 @@ constexpr T ceil_div(T a, T b) {
 template <class T>
 constexpr T round_up(T a, T multiple) {
   return ceil_div(a, multiple) * multiple;
+}
+
+// For a >= 0. A GPU divides unsigned numbers sooner.
+constexpr int quotient(int a, int b) {
+  return static_cast<int>(static_cast<u32>(a) / static_cast<u32>(b));
 }
 
 // Towards minus infinity.

@@ -9,6 +9,10 @@ namespace tilewise {
 struct Block {
   int begin = 0;         // Its first row.
   bool partial = false;  // Some of its pairs are hidden, or it runs past the sequence's end.
+
+  static constexpr Block at(int begin, int size, Interval unmasked) {
+    return {begin, !unmasked.contains(Interval{begin, begin + size})};
+  }
 };
 
 // Yields blocks from last to first. A causal row so meets its nearest keys first, and those
@@ -18,6 +22,7 @@ struct Blocks {
   int count = 0;
   int size = 1;
   Interval unmasked = {};
+  bool rising = false;  // First to last instead.
 
   static constexpr Blocks covering(Interval rows, Interval unmasked, int size, int alignment) {
     if (rows.empty()) return {.size = size};
@@ -26,8 +31,12 @@ struct Blocks {
   }
 
   constexpr Block operator[](int step) const {
-    const int first = origin + (count - 1 - step) * size;
-    return {first, !unmasked.contains(Interval{first, first + size})};
+    return Block::at(origin + (rising ? step : count - 1 - step) * size, size, unmasked);
+  }
+
+  // The unmasked blocks are consecutive. Needs at least one, and falling order.
+  constexpr int last_unmasked_step() const {
+    return count - 1 - ceil_div(greater(unmasked.begin - origin, 0), size);
   }
 
   struct Iterator {

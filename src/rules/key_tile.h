@@ -18,11 +18,19 @@ struct Turn {
   constexpr bool first() const { return rank == 0; }
 };
 
-// Parts of a key tile's work that go to different thread blocks, to fill the device.
+// How a key tile's work is shared out, and in what order it goes.
 struct KeySplit {
   int group_size = 1;  // Query heads for each key head.
+  // Parts go to different thread blocks, to fill the device.
   int head_parts = 1;  // Divides group_size.
   int query_parts = 1;
+
+  // A tile must trail the one before it by about a step, or it waits for its turns. Causal tiles
+  // get that lead for nothing if they go last to first, each from its own diagonal up. That order
+  // ends with the longest tile, so the closing section keeps the usual one.
+  bool reverses = false;
+  // Otherwise the heads are the inner loop, which keeps tiles of unequal length in step.
+  bool head_by_head = false;
 
   constexpr int parts() const { return head_parts * query_parts; }
 };
@@ -45,6 +53,33 @@ struct PaddedRows {
   }
 };
 
+// A tile's steps: each of its query blocks, for each of its heads. It needs few registers.
+struct Steps {
+  int size = 1;
+  Interval unmasked = {};
+  int begin = 0;  // Of the present block.
+  int inner_stride = 0;
+  int outer_stride = 0;
+  int inner_count = 0;
+  int inner_left = 0;
+  int left = 0;
+  bool first = true;
+
+  constexpr Block block() const { return Block::at(begin, size, unmasked); }
+  constexpr bool last() const { return left == 1; }
+  constexpr bool done() const { return !first && left == 0; }  // A tile has at least one step.
+
+  constexpr void advance() {
+    first = false;
+    --left;
+    begin += inner_stride;
+    if (--inner_left == 0) {
+      inner_left = inner_count;
+      begin += outer_stride;
+    }
+  }
+};
+
 struct KeyTile {
   Sequence sequence = {};
   Visibility visibility = {};
@@ -52,47 +87,83 @@ struct KeyTile {
   Interval keys = {};   // May run past the sequence's end.
   Interval heads = {};  // Each query block is visited once for each of these.
   Blocks blocks = {};
-  Turn turn = {};  // For dK and dV. A tile with no blocks takes no turn.
+  bool head_by_head = false;
+  Interval finished_queries = {};  // They see no tile of a later turn.
+  Turn turn = {};                  // For dK and dV. A tile with no blocks takes no turn.
 
   constexpr bool is_end() const { return blocks.count == 0; }
   constexpr void set_end() { blocks.count = 0; }
 
   constexpr void set(const WorkOrder& order, const MaskRule& mask, const KeySplit& split,
-                     int block_queries, int ticket) {
+                     int block_queries, int tile_keys, int ticket) {
     const TilePlace place = order.find(ticket, sequence);
-    const int tile_keys = order.tiling.slabs_per_tile * kSlabRows;
     visibility = Visibility::of(mask, sequence.queries.length, sequence.keys.length);
-    keys = {place.rank * tile_keys, (place.rank + 1) * tile_keys};
-    key_head = place.unit / split.parts();
-
-    const int part = place.unit % split.parts();
-    const int head_part = part % split.head_parts;
-    const int head_count = split.group_size / split.head_parts;
-    const int first_head = key_head * split.group_size + head_part * head_count;
-    heads = {first_head, first_head + head_count};
+    const bool reversed = split.reverses && !place.closing;
+    const int index = reversed ? ceil_div(visibility.keys, tile_keys) - 1 - place.rank : place.rank;
+    keys = {index * tile_keys, (index + 1) * tile_keys};
 
     blocks = query_blocks(visibility, keys, block_queries);
+    blocks.rising = reversed;
+    head_by_head = split.head_by_head;
     if (keys.end > visibility.keys) blocks.unmasked = {};
-    if (blocks.count > 0) keep_query_part(part / split.head_parts, head_part, split);
+
+    // The queries whose lowest keys are here, and those whose highest are.
+    const Interval lowest{index == 0 ? 0 : visibility.queries_of(keys.begin - 1).end, kUnbounded};
+    Interval highest{0, visibility.queries_of(keys.end).begin};
+    if (keys.end >= visibility.keys || highest.end == visibility.queries) highest.end = kUnbounded;
+    finished_queries = reversed ? lowest : highest;
+
+    key_head = quotient(place.unit, split.parts());
+    heads = {key_head * split.group_size, (key_head + 1) * split.group_size};
+    turn = {};
+    if (split.parts() > 1 && blocks.count > 0) {
+      keep_part(place.unit - key_head * split.parts(), split, block_queries);
+    }
+  }
+
+  constexpr Steps steps(int block_queries) const {
+    const int stride = blocks.rising ? block_queries : -block_queries;
+    const int inner = head_by_head ? blocks.count : heads.size();
+    return {.size = block_queries,
+            .unmasked = blocks.unmasked,
+            .begin = blocks[0].begin,
+            .inner_stride = head_by_head ? stride : 0,
+            .outer_stride = head_by_head ? -stride * inner : stride,
+            .inner_count = inner,
+            .inner_left = inner,
+            .left = blocks.count * heads.size()};
+  }
+
+  constexpr int head(const Steps& step) const {
+    return heads.end -
+           (head_by_head ? quotient(step.left - 1, step.inner_count) + 1 : step.inner_left);
   }
 
   // For dQ of one of this tile's blocks.
-  constexpr Turn query_turn(int first_query) const {
-    const Interval seen = visibility.keys_of_any({first_query, first_query + blocks.size});
-    return {ceil_div(greater(keys.begin - seen.begin, 0), keys.size()), seen.end <= keys.end};
+  constexpr Turn query_turn(int first_query, int block_queries, int tile_keys) const {
+    const Interval rows{first_query, first_query + block_queries};
+    const Interval seen = visibility.keys_of_any(rows);
+    const int earlier_keys = blocks.rising ? seen.end - keys.end : keys.begin - seen.begin;
+    return {ceil_div(greater(earlier_keys, 0), tile_keys), finished_queries.contains(rows)};
   }
 
  private:
   // Every tile cuts the queries at the same places, so a sum into dQ stays within one unit.
-  constexpr void keep_query_part(int query_part, int head_part, const KeySplit& split) {
-    const int per_part = ceil_div(ceil_div(visibility.queries, blocks.size), split.query_parts);
-    const int first_block = blocks.origin / blocks.size;
+  constexpr void keep_part(int part, const KeySplit& split, int block_queries) {
+    const int query_part = quotient(part, split.head_parts);
+    const int head_part = part - query_part * split.head_parts;
+    const int head_count = quotient(split.group_size, split.head_parts);
+    heads.begin += head_part * head_count;
+    heads.end = heads.begin + head_count;
+
+    const int per_part = ceil_div(ceil_div(visibility.queries, block_queries), split.query_parts);
+    const int first_block = blocks.origin / block_queries;
     const Interval all{first_block, first_block + blocks.count};
     const Interval own = all.within({query_part * per_part, (query_part + 1) * per_part});
-    blocks.origin = own.begin * blocks.size;
+    blocks.origin = own.begin * block_queries;
     blocks.count = own.size();
-    const int rank = (query_part - all.begin / per_part) * split.head_parts + head_part;
-    turn = {rank, own.end == all.end && head_part == split.head_parts - 1};
+    turn = {(query_part - quotient(all.begin, per_part)) * split.head_parts + head_part,
+            own.end == all.end && head_part == split.head_parts - 1};
   }
 };
 

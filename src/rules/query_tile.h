@@ -6,11 +6,17 @@
 
 namespace tilewise {
 
+struct KeyCut {
+  int size = 1;
+  int alignment = 1;
+};
+
 // One warpgroup's 64 queries.
 struct QuerySlab {
   int head = 0;
   int first_row = 0;  // Past the sequence's end, if the tile has too few slabs.
   Blocks blocks = {};
+  int skipped = 0;  // It sees nothing of this many first blocks. All of them, only if it is idle.
 };
 
 // A key head's slabs are ordered by row and then by query head, and a tile takes consecutive ones.
@@ -27,26 +33,39 @@ struct QueryTile {
   constexpr bool is_end() const { return blocks().count == 0; }
   constexpr void set_end() { slabs[0].blocks.count = 0; }
 
-  constexpr void set(const WorkOrder& order, const MaskRule& mask, int block_keys, int ticket) {
-    const TilePlace place = order.find(ticket, sequence);
-    const int queries = sequence.queries.length;
-    const int group = order.tiling.heads_per_unit;
-    visibility = Visibility::of(mask, queries, sequence.keys.length);
-    key_head = place.unit;
-
-    const int end = order.tiling.slabs(queries) - place.rank * kSlabs;  // Last rows first.
-    const Interval rows{greater(end - kSlabs, 0) / group * kSlabRows,
-                        ((end - 1) / group + 1) * kSlabRows};
-    Blocks shared = key_blocks(visibility, rows, block_keys, /*alignment=*/1);
-    // Rows that see nothing take one block from past the end, and need no path of their own.
-    if (shared.count == 0) shared = {.origin = kMaxTokens, .count = 1, .size = block_keys};
-
-    for (int i = 0; i < kSlabs; ++i) {
-      const int slab = end - kSlabs + i;
-      const int first_row = slab < 0 ? queries : slab / group * kSlabRows;
-      shared.unmasked = visibility.keys_of_all({first_row, first_row + kSlabRows});
-      slabs[i] = {key_head * group + greater(slab, 0) % group, first_row, shared};
+  // Sets one slab, and with slab 0 all the rest. Different threads can set different slabs.
+  // Low rows have less to do, so a caller raises `rotation` from tile to tile to share them out.
+  constexpr void set(const WorkOrder& order, const MaskRule& mask, KeyCut cut, int ticket, int slab,
+                     int rotation) {
+    Sequence found;
+    const TilePlace place = order.find(ticket, found);
+    const int queries = found.queries.length;
+    const Visibility seen = Visibility::of(mask, queries, found.keys.length);
+    if (slab == 0) {
+      sequence = found;
+      visibility = seen;
+      key_head = place.unit;
     }
+
+    const int group = order.tiling.heads_per_unit;
+    const auto row_of = [&](int index) { return quotient(greater(index, 0), group) * kSlabRows; };
+    const int first = order.tiling.slabs(queries) - (place.rank + 1) * kSlabs;  // Last rows first.
+    const int index = first + (slab + rotation) % kSlabs;
+    const int first_row = index < 0 ? queries : row_of(index);
+
+    const Interval rows{row_of(first), row_of(first + kSlabs - 1) + kSlabRows};
+    Blocks blocks = key_blocks(seen, rows, cut.size, cut.alignment);
+    // Rows that see nothing take one block from past the end, and need no path of their own.
+    if (blocks.count == 0) blocks = {.origin = kMaxTokens, .count = 1, .size = cut.size};
+    blocks.unmasked = seen.keys_of_all({first_row, first_row + kSlabRows});
+
+    const int end = seen.keys_of(first_row + kSlabRows - 1).end;
+    const int needed = ceil_div(greater(end - blocks.origin, 0), cut.size);
+    slabs[slab] = {
+        .head = place.unit * group + (index < 0 ? 0 : index - first_row / kSlabRows * group),
+        .first_row = first_row,
+        .blocks = blocks,
+        .skipped = blocks.count - (index < 0 ? 0 : clamp(needed, 1, blocks.count))};
   }
 };
 

@@ -76,6 +76,13 @@ struct Slot {
   int token = 0;
 };
 
+// A row's page, its row there, and how many of that page's rows come before the sequence's end.
+struct PagePart {
+  int page = 0;
+  int row = 0;
+  int used = 0;
+};
+
 struct PageTable {
   Indices numbers = {};  // The table's first row.
   i64 row_stride = 0;
@@ -84,6 +91,14 @@ struct PageTable {
 
   constexpr i64 number(int row, int column) const {
     return numbers.at(row * row_stride + column * numbers.stride);
+  }
+
+  // For row i of a sequence. Past its end the table is not read, and nothing is used.
+  constexpr PagePart part(int table_row, Extent extent, int i) const {
+    if (i >= extent.length) return {};
+    const int column = quotient(extent.begin + i, size);
+    return {static_cast<int>(number(table_row, column)), extent.begin + i - column * size,
+            lesser(extent.begin + extent.length - column * size, size)};
   }
 };
 

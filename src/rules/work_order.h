@@ -3,12 +3,13 @@
 // Tiles are numbered by tickets, drawn from a counter. A unit is a set of tiles that stream the
 // same data, such as all the query tiles of one key head. Units go in sections that fit the L2
 // cache. Within a section, every unit's first tile comes before any unit's second. Under a causal
-// mask the first tiles are the longest, so the last tickets are short and the blocks finish
-// together.
+// mask the first tiles are the longest. The closing section is large enough for that order to even
+// out the load, so that the thread blocks finish together.
 #pragma once
 
 #include "rules/basics.h"
 #include "rules/rows.h"
+#include "rules/visibility.h"
 
 namespace tilewise {
 
@@ -19,74 +20,103 @@ struct Sequence {
   int index = 0;
   Extent queries = {};
   Extent keys = {};
+  int entry = 0;  // Where its keys are: see Layout::entry.
 };
 
 // How a kernel cuts a sequence into tiles.
 struct Tiling {
   bool by_keys = false;  // Whether a tile holds keys and streams queries, or the reverse.
   int slabs_per_tile = 1;
-  int heads_per_unit = 1;  // These heads' slabs share tiles.
-  int units = 1;           // For each sequence.
-  int section_rows = 1;    // How many streamed rows, over all its units, a section may have.
+  int heads_per_unit = 1;         // These heads' slabs share tiles.
+  int units = 1;                  // For each sequence.
+  int section_rows = 1;           // How many streamed rows, over all its units, a section may have.
+  int closing_rows = kMaxTokens;  // The same, for the closing section.
+  int closing_tickets = 0;        // About how many that should have.
+  int least_rows = 0;             // Sequences that hold fewer are left to another kernel.
 
   constexpr int held_rows(const Sequence& s) const { return (by_keys ? s.keys : s.queries).length; }
   constexpr int streamed_rows(const Sequence& s) const {
     return (by_keys ? s.queries : s.keys).length;
   }
   constexpr int slabs(int rows) const { return ceil_div(rows, kSlabRows) * heads_per_unit; }
-  constexpr int tiles_per_unit(int rows) const { return ceil_div(slabs(rows), slabs_per_tile); }
+  constexpr int tiles_per_unit(int rows) const {
+    return rows < least_rows ? 0 : ceil_div(slabs(rows), slabs_per_tile);
+  }
   constexpr int tickets(const Sequence& s) const { return units * tiles_per_unit(held_rows(s)); }
 };
 
 struct TilePlace {
   int unit = 0;
   int rank = 0;  // Among its unit's tiles.
+  bool closing = false;
 };
 
-// The first section takes the remainder: the last must be full to balance the load.
-constexpr TilePlace place_in_sections(int ticket, int units, int tiles_per_unit, int section) {
-  const int remainder = units % section;
-  if (ticket < remainder * tiles_per_unit) return {ticket % remainder, ticket / remainder};
-  const int rest = ticket - remainder * tiles_per_unit;
-  const int within = rest % (section * tiles_per_unit);
-  return {remainder + (rest - within) / tiles_per_unit + within % section, within / section};
-}
+struct Sections {
+  u32 tiles_per_unit = 0;
+  u32 units = 1;  // In each section, before the closing one.
+  u32 ordinary_units = 0;
+  u32 closing_units = 0;
+
+  // `later_tickets` follow these units' own.
+  static constexpr Sections of(const Tiling& tiling, const Sequence& sequence, int all_units,
+                               int later_tickets) {
+    const int tiles = tiling.tiles_per_unit(tiling.held_rows(sequence));
+    const int fitting = tiling.section_rows / greater(tiling.streamed_rows(sequence), 1);
+    const int wanted =
+        ceil_div(greater(tiling.closing_tickets - later_tickets, 0), greater(tiles, 1));
+    const int closing =
+        lesser(lesser(wanted, all_units),
+               greater(tiling.closing_rows / greater(tiling.streamed_rows(sequence), 1), 1));
+    return {static_cast<u32>(tiles), static_cast<u32>(clamp(fitting, 1, greater(all_units, 1))),
+            static_cast<u32>(all_units - closing), static_cast<u32>(closing)};
+  }
+
+  constexpr TilePlace place(u32 ticket) const {
+    const bool closing = ticket >= ordinary_units * tiles_per_unit;
+    const u32 earlier = closing ? ordinary_units : ticket / (units * tiles_per_unit) * units;
+    const u32 size = closing ? closing_units : lesser(units, ordinary_units - earlier);
+    const u32 within = ticket - earlier * tiles_per_unit;
+    return {static_cast<int>(earlier + within % size), static_cast<int>(within / size), closing};
+  }
+};
 
 // One line of a ragged batch's table. Lines are sorted, longest sequence first, and a last line
 // holds the number of tickets.
 struct ScheduledSequence {
   Sequence sequence = {};
+  Sections sections = {};
   int first_ticket = 0;
 };
 
 struct WorkOrder {
   Tiling tiling = {};
   int batch = 0;
-  Sequence uniform = {};                     // Every sequence's extents, if there is no table.
+  Sequence uniform = {};  // Every sequence's extents, if there is no table.
+  Sections sections = {};
   const ScheduledSequence* table = nullptr;  // [batch + 1]
 
-  constexpr int tickets() const {
-    return table != nullptr ? table[batch].first_ticket : batch * tiling.tickets(uniform);
+  // Sections of a uniform batch run on from one sequence into the next.
+  static constexpr WorkOrder of(const Tiling& tiling, int batch, int queries, int keys) {
+    const Sequence uniform{0, {0, queries}, {0, keys}};
+    return {tiling, batch, uniform, Sections::of(tiling, uniform, batch * tiling.units, 0)};
   }
 
-  // Sets `sequence`. Sections of a uniform batch run on from one sequence into the next.
+  constexpr int tickets() const {
+    if (table != nullptr) return table[batch].first_ticket;
+    return batch * tiling.units * static_cast<int>(sections.tiles_per_unit);
+  }
+
+  // Sets `sequence`.
   constexpr TilePlace find(int ticket, Sequence& sequence) const {
     if (table != nullptr) {
       const int line = last_where(batch, [&](int i) { return table[i].first_ticket <= ticket; });
       sequence = table[line].sequence;
-      return place(ticket - table[line].first_ticket, tiling.units, sequence);
+      return table[line].sections.place(ticket - table[line].first_ticket);
     }
-    sequence = uniform;
-    const TilePlace found = place(ticket, batch * tiling.units, uniform);
-    sequence.index = found.unit / tiling.units;
-    return {found.unit % tiling.units, found.rank};
-  }
-
- private:
-  constexpr TilePlace place(int ticket, int units, const Sequence& sequence) const {
-    const int fitting = tiling.section_rows / greater(tiling.streamed_rows(sequence), 1);
-    return place_in_sections(ticket, units, tiling.tiles_per_unit(tiling.held_rows(sequence)),
-                             clamp(fitting, 1, units));
+    const TilePlace found = sections.place(ticket);
+    const int index = quotient(found.unit, tiling.units);
+    sequence = {index, uniform.queries, uniform.keys, index};
+    return {found.unit - index * tiling.units, found.rank, found.closing};
   }
 };
 

@@ -51,7 +51,7 @@ struct NarrowFragment {
 
 // Float32 elements: the result of a product.
 template <int kColumns>
-struct Fragment {
+struct alignas(16) Fragment {
   static constexpr int kSize = kColumns / 2;
   float registers[kSize];
 
@@ -81,6 +81,7 @@ struct Fragment {
   TILEWISE_DEVICE float4 vector(int i) const {
     return {registers[4 * i], registers[4 * i + 1], registers[4 * i + 2], registers[4 * i + 3]};
   }
+  TILEWISE_DEVICE void set_vector(int i, float4 x) { reinterpret_cast<float4*>(registers)[i] = x; }
   TILEWISE_DEVICE void add_vector(int i, float4 x) {
     registers[4 * i] += x.x;
     registers[4 * i + 1] += x.y;
@@ -122,5 +123,14 @@ TILEWISE_DEVICE float lane_sum(float x) {
 }
 
 TILEWISE_DEVICE bool warp_any(bool vote) { return __any_sync(ptx::kWholeWarp, vote); }
+
+// Whether `holds(column)` for any column of a block. The lanes share them out.
+template <int kColumns, class Predicate>
+TILEWISE_DEVICE bool any_column(Predicate holds) {
+  bool found = false;
+  unrolled<ceil_div(kColumns, kWarpThreads)>(
+      [&](int i) { found |= holds((i * kWarpThreads + ptx::lane()) % kColumns); });
+  return warp_any(found);
+}
 
 }  // namespace tilewise

@@ -2,15 +2,40 @@
 //
 //   P = exp(S - L),  dS = P o (dP - D)
 //
-// where L is the log-sum-exp and D = rowsum(dO o O). `Queries` gives those for a register's place,
-// whether queries are the block's rows or its columns.
+// where L is the log-sum-exp and D = rowsum(dO o O). A `Queries` type gives those for a register's
+// place, whether queries are the block's rows or its columns.
 #pragma once
 
 #include "kernels/common/hooks.cuh"
+#include "rules/partial.h"
 
 namespace tilewise {
 
-// For a block whose columns are queries. The records are in shared memory.
+// For a block whose rows are queries.
+struct RowQueries {
+  PerRow<float> log_sums, row_peaks, deltas;
+  const u32* key_tickets;
+
+  TILEWISE_DEVICE void read(const Statistics<false>& record) {
+    for_both_rows([&](int r) {
+      log_sums[r] = record.log_sum[lane_row() + 8 * r];
+      row_peaks[r] = record.peak[lane_row() + 8 * r];
+      deltas[r] = record.delta[lane_row() + 8 * r];
+    });
+  }
+
+  TILEWISE_DEVICE float log_sum(Place at) const { return log_sums[at.row()]; }
+  TILEWISE_DEVICE float delta(Place at) const { return deltas[at.row()]; }
+  TILEWISE_DEVICE u32 ticket(Place at) const { return lane_element(key_tickets, at.column()); }
+  TILEWISE_DEVICE bool any_peak() const { return warp_any(row_peaks[0] != 0 || row_peaks[1] != 0); }
+
+  template <int kColumns>
+  TILEWISE_DEVICE void subtract_peaks(Fragment<kColumns>& scores) const {
+    scores.each([&](float& x, Place at) { x -= row_peaks[at.row()]; });
+  }
+};
+
+// For a block whose columns are queries.
 template <bool kDropout, int kColumns>
 struct ColumnQueries {
   const Statistics<kDropout>* records;
@@ -23,10 +48,12 @@ struct ColumnQueries {
   TILEWISE_DEVICE u32 ticket(Place at) const { return lane_element(record(at).ticket, column(at)); }
 
   TILEWISE_DEVICE bool any_peak() const {
-    const int first = ptx::lane() * 4 % kColumns;
-    const auto bits =
-        *reinterpret_cast<const uint4*>(&records[first / kWarpRows].peak[first % kWarpRows]);
-    return warp_any((bits.x | bits.y | bits.z | bits.w) != 0);
+    return any_column<kColumns>(
+        [&](int i) { return records[i / kWarpRows].peak[i % kWarpRows] != 0; });
+  }
+
+  TILEWISE_DEVICE void subtract_peaks(Fragment<kColumns>& scores) const {
+    scores.each([&](float& x, Place at) { x -= peak(at); });
   }
 
  private:
@@ -34,43 +61,58 @@ struct ColumnQueries {
   static TILEWISE_DEVICE int column(Place at) { return at.column() % kWarpRows; }
 };
 
-// For a block whose rows are queries.
-struct RowQueries {
-  PerRow<float> log_sums, peaks, deltas;
-  bool peaked;
-  const u32* key_tickets;
+// The same, where the products have subtracted the statistics already, but for the rare query that
+// has a peak. `saved_lse(column)` gives that one's.
+template <int kColumns, class SavedLse>
+struct FoldedQueries {
+  const FoldedStatistics* records;
+  SavedLse saved_lse;
 
-  TILEWISE_DEVICE void read(const Statistics<false>& record) {
-    for_both_rows([&](int r) {
-      log_sums[r] = record.log_sum[lane_row() + 8 * r];
-      peaks[r] = record.peak[lane_row() + 8 * r];
-      deltas[r] = record.delta[lane_row() + 8 * r];
-    });
-    peaked = warp_any(peaks[0] != 0 || peaks[1] != 0);
+  static TILEWISE_DEVICE float log_sum(Place /*at*/) { return 0; }
+  static TILEWISE_DEVICE float delta(Place /*at*/) { return 0; }
+
+  TILEWISE_DEVICE bool any_peak() const {
+    return any_column<kColumns>([&](int column) { return has_peak(column); });
   }
 
-  TILEWISE_DEVICE float log_sum(Place at) const { return log_sums[at.row()]; }
-  TILEWISE_DEVICE float peak(Place at) const { return peaks[at.row()]; }
-  TILEWISE_DEVICE float delta(Place at) const { return deltas[at.row()]; }
-  TILEWISE_DEVICE u32 ticket(Place at) const { return lane_element(key_tickets, at.column()); }
-  TILEWISE_DEVICE bool any_peak() const { return peaked; }
+  // Each lane fetches a column, and the quads then pick theirs.
+  TILEWISE_DEVICE void subtract_peaks(Fragment<kColumns>& scores) const {
+    unrolled<ceil_div(kColumns, kWarpThreads)>([&](int part) {
+      const int column = (part * kWarpThreads + ptx::lane()) % kColumns;
+      const LogSumExp<float> lse = has_peak(column) ? saved_lse(column) : LogSumExp<float>{};
+      scores.each([&](float& x, Place at) {
+        if (at.column() / kWarpThreads != part) return;
+        const int lane = at.column() + lane_column();
+        x = x - __shfl_sync(ptx::kWholeWarp, lse.rounded, lane) -
+            __shfl_sync(ptx::kWholeWarp, lse.residual, lane);
+      });
+    });
+  }
+
+  TILEWISE_DEVICE bool has_peak(int column) const {
+    return records[column / kWarpRows].rows[column % kWarpRows].has_peak != 0;
+  }
 };
 
 template <Variant kVariant, Rows kRows>
 class BlockGradients {
  public:
-  TILEWISE_DEVICE explicit BlockGradients(const ScoreParameters& parameters)
-      : hooks(parameters), p_(parameters) {}
+  TILEWISE_DEVICE explicit BlockGradients(const BackwardParameters& p)
+      : hooks(p.scores), p_(p.scores), may_peak_(warp_any(p.peak_flag.raised())) {}
 
   // Dot products become P. Softcap's derivative goes to `on_slope(slope, place)`.
   template <int kColumns, class Queries, class OnSlope>
   TILEWISE_DEVICE void recompute_weights(Fragment<kColumns>& s, Block block, const Queries& queries,
-                                         bool any_peak, OnSlope on_slope) const {
+                                         OnSlope on_slope) const {
     hooks.apply(s, block, on_slope);
     float factor = p_.unit * ptx::kLog2E;
-    if (any_peak) [[unlikely]] {  // Rounds as the forward's softmax did.
-      s.each([&](float& x, Place at) { x = __fmul_rn(x, p_.unit) - queries.peak(at); });
-      factor = ptx::kLog2E;
+    if (block.partial || may_peak_) [[unlikely]] {
+      hooks.template mask_of<kColumns>(block).hide(s);
+      if (may_peak_ && queries.any_peak()) {  // Rounds as the forward's softmax did.
+        s.each([&](float& x, Place) { x = __fmul_rn(x, p_.unit); });
+        queries.subtract_peaks(s);
+        factor = ptx::kLog2E;
+      }
     }
     s.each([&](float& x, Place at) { x = ptx::exp2(fmaf(x, factor, -queries.log_sum(at))); });
   }
@@ -92,10 +134,10 @@ class BlockGradients {
   // until `finish_dp()` returns.
   template <int kColumns, class Queries, class FinishDp>
   TILEWISE_DEVICE void compute(Fragment<kColumns>& s, Fragment<kColumns>& dp, Block block,
-                               const Queries& queries, bool any_peak, FinishDp finish_dp) const {
+                               const Queries& queries, FinishDp finish_dp) const {
     // Softcap's derivative has no registers to wait in, so it goes into dP at once.
     if constexpr (kVariant.softcap) finish_dp();
-    recompute_weights(s, block, queries, any_peak, [&](float slope, Place at) {
+    recompute_weights(s, block, queries, [&](float slope, Place at) {
       dp[at] = slope * centred(dp[at], at, queries);
     });
     if constexpr (!kVariant.softcap) finish_dp();
@@ -109,6 +151,7 @@ class BlockGradients {
 
  private:
   const ScoreParameters& p_;
+  const bool may_peak_;
 };
 
 }  // namespace tilewise

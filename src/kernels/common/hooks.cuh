@@ -35,6 +35,24 @@ TILEWISE_DEVICE T lane_element(const T* array, int column) {
 
 enum class Rows { kQueries, kKeys };
 
+// Which of a lane's scores in a block are visible: a bit for each slot of each row.
+template <int kColumns>
+struct BlockMask {
+  static constexpr int kWords = ceil_div(kColumns / 4, 32);
+  bool partial;
+  PerRow<u32> words[kWords];  // Set only for a partial block.
+
+  TILEWISE_DEVICE void hide(Fragment<kColumns>& s) const {
+    if (!partial) return;
+    for_both_rows([&](int r) {
+      s.each([&](float& x, Place at) {
+        if (at.row() == r && (words[at.slot() / 32][r] & 1u << at.slot() % 32) == 0)
+          x = -ptx::kInfinity;
+      });
+    });
+  }
+};
+
 template <Variant kVariant, Rows kRows>
 class ScoreHooks {
  public:
@@ -61,8 +79,26 @@ class ScoreHooks {
     }
   }
 
-  // Turns dot products into scores, in units of ScoreParameters::unit, with hidden ones at minus
-  // infinity. Softcap's derivative goes to `on_slope(slope, place)`.
+  // It needs no scores, so it can be worked out while they are computed.
+  template <int kColumns>
+  TILEWISE_DEVICE BlockMask<kColumns> mask_of(Block block) const {
+    BlockMask<kColumns> mask;
+    mask.partial = block.partial;
+    if (!block.partial) return mask;
+    // The lanes of a quad share out its two rows.
+    const Interval own = columns_of(row(ptx::lane() % 2));
+    for_both_rows([&](int r) {
+      const int begin = slots_before(__shfl_sync(ptx::kWholeWarp, own.begin, r, 2) - block.begin);
+      const int end = slots_before(__shfl_sync(ptx::kWholeWarp, own.end, r, 2) - block.begin);
+      unrolled<BlockMask<kColumns>::kWords>([&](int word) {
+        mask.words[word][r] = low_bits(end - 32 * word) & ~low_bits(begin - 32 * word);
+      });
+    });
+    return mask;
+  }
+
+  // Turns dot products into scores, in units of ScoreParameters::unit.
+  // Softcap's derivative goes to `on_slope(slope, place)`.
   template <int kColumns, class OnSlope>
   TILEWISE_DEVICE void apply(Fragment<kColumns>& s, Block block, OnSlope on_slope) const {
     if constexpr (kVariant.softcap) {
@@ -75,8 +111,6 @@ class ScoreHooks {
       s.scale_rows({p_.dot_factor, p_.dot_factor});
     }
     if constexpr (kVariant.alibi) add_alibi(s, block);
-    if (block.partial) [[unlikely]]
-      mask(s, block);
   }
 
   template <int kColumns>
@@ -105,24 +139,6 @@ class ScoreHooks {
     const auto gap = static_cast<float>(row_position(0) - position);
     s.each([&](float& x, Place at) {
       x = alibi(x, alibi_slope_, fabsf(gap + static_cast<float>(8 * at.row() - at.column())));
-    });
-  }
-
-  // A row's visible columns become a bit for each of the lane's slots: one select for each score.
-  template <int kColumns>
-  TILEWISE_DEVICE void mask(Fragment<kColumns>& s, Block block) const {
-    constexpr int kWords = ceil_div(kColumns / 4, 32);
-    PerRow<u32> visible[kWords];
-    for_both_rows([&](int r) {
-      const Interval seen = columns_of(row(r));
-      const int begin = slots_before(seen.begin - block.begin);
-      const int end = slots_before(seen.end - block.begin);
-      unrolled<kWords>([&](int word) {
-        visible[word][r] = low_bits(end - 32 * word) & ~low_bits(begin - 32 * word);
-      });
-    });
-    s.each([&](float& x, Place at) {
-      if ((visible[at.slot() / 32][at.row()] & 1u << at.slot() % 32) == 0) x = -ptx::kInfinity;
     });
   }
 

@@ -5,6 +5,11 @@
 
 namespace tilewise {
 
+TILEWISE_DEVICE void arrive_as_warp(ptx::Barrier& barrier) {
+  __syncwarp();
+  if (ptx::elected()) barrier.arrive();
+}
+
 // Kept apart from the slots, whose alignment would pad them.
 template <int kStages>
 struct PipeBarriers {
@@ -26,59 +31,68 @@ class Pipe {
   TILEWISE_DEVICE Pipe(Slot (&slots)[kStages], PipeBarriers<kStages>& barriers)
       : slots_(slots), barriers_(&barriers) {}
 
-  TILEWISE_DEVICE int stage() const { return kStages == 1 ? 0 : stage_; }
+  TILEWISE_DEVICE int stage() const { return position_ % kLap; }
   TILEWISE_DEVICE Slot& slot() const { return slots_[stage()]; }
   TILEWISE_DEVICE ptx::Barrier& full() const { return barriers_->full[stage()]; }
   TILEWISE_DEVICE ptx::Barrier& empty() const { return barriers_->empty[stage()]; }
 
   TILEWISE_DEVICE Slot& wait_until_empty() const {
-    empty().wait(parity_ ^ 1);
+    empty().doze(parity() ^ 1);
     return slot();
   }
 
   TILEWISE_DEVICE Slot& wait() const {
-    full().wait(parity_);
+    full().wait(parity());
     return slot();
   }
 
+  TILEWISE_DEVICE Slot& doze() const {
+    full().doze(parity());
+    return slot();
+  }
+
+  TILEWISE_DEVICE bool is_full() const { return full().test(parity()); }
+
+  TILEWISE_DEVICE Pipe next() const {
+    Pipe ahead = *this;
+    ahead.advance();
+    return ahead;
+  }
+
   // Called by a whole warp. It counts as one arrival.
-  TILEWISE_DEVICE void publish() { arrive_as_warp(full()); }
-  TILEWISE_DEVICE void release() { arrive_as_warp(empty()); }
+  TILEWISE_DEVICE void publish() {
+    arrive_as_warp(full());
+    advance();
+  }
+  TILEWISE_DEVICE void release() {
+    arrive_as_warp(empty());
+    advance();
+  }
 
   // Called by a thread that works alone.
   TILEWISE_DEVICE void publish_alone() { arrive(full()); }
   TILEWISE_DEVICE void release_alone() { arrive(empty()); }
 
-  // This ring, at the position that `other` has in its own.
-  TILEWISE_DEVICE Pipe at(Pipe other) const {
-    other.slots_ = slots_;
-    other.barriers_ = barriers_;
-    return other;
-  }
-
   TILEWISE_DEVICE void advance() {
-    if (kStages == 1 || ++stage_ == kStages) {
-      stage_ = 0;
-      parity_ ^= 1;
-    }
+    ++position_;
+    if (kStages != kLap && stage() == kStages) position_ += kLap - kStages;
   }
 
  private:
+  // A lap is counted as a power of two, so one register holds both the stage and the parity.
+  static constexpr u32 kLap = kStages > 2 ? 4 : kStages;
+  static_assert(kStages <= 4);
+
+  TILEWISE_DEVICE u32 parity() const { return position_ / kLap % 2; }
+
   TILEWISE_DEVICE void arrive(ptx::Barrier& barrier) {
     barrier.arrive();
     advance();
   }
 
-  TILEWISE_DEVICE void arrive_as_warp(ptx::Barrier& barrier) {
-    __syncwarp();
-    if (ptx::elected()) barrier.arrive();
-    advance();
-  }
-
   Slot* slots_;
   PipeBarriers<kStages>* barriers_;
-  int stage_ = 0;
-  u32 parity_ = 0;
+  u32 position_ = 0;
 };
 
 }  // namespace tilewise

@@ -1,9 +1,9 @@
 // The online softmax, with a lazy reference.
 //
 // Weights are exp(score - reference). Any reference gives the same output, as long as the weights
-// stay in range. So the first block's maximum is kept for later blocks, which then need no maximum
-// and no rescaling of the output. If a block's weights do grow too large, the caller computes its
-// scores again, and the reference moves up as in the papers.
+// stay in range. `track` is the papers' step, which raises the reference to the running maximum.
+// `try_quickly` leaves it alone, and so needs no maximum and no rescaling of the output. If its
+// weights turn out too large, the caller computes the scores again and tracks them.
 #pragma once
 
 #include "kernels/common/fragment.cuh"
@@ -17,54 +17,41 @@ using RowPartial = Partial<float, ptx::Math>;
 template <DType kType>
 class OnlineSoftmax {
  public:
-  TILEWISE_DEVICE explicit OnlineSoftmax(float unit) : unit_(unit) {}
-
-  // The first block of a row. Scores become weights.
-  template <int kColumns>
-  TILEWISE_DEVICE void start(Fragment<kColumns>& s) {
-    for_both_rows([&](int r) { reference_[r] = row_max(s, r); });
-    unsettled_ = false;
-    sum_ = exponentiate(s, exponent_for_new_reference(s));
-  }
-
-  // A later block. False if its weights are too large; it must then come again with `track` set.
-  template <int kColumns>
-  TILEWISE_DEVICE bool try_block(Fragment<kColumns>& s, bool track) {
-    Exponent exponent = ordinary_exponent();
-    if (track || unsettled_) [[unlikely]] {
-      raise_reference(s);
-      exponent = exponent_for_new_reference(s);
-    }
-    block_sum_ = exponentiate(s, exponent);
-    return !(block_sum_[0] > kLargestSum || block_sum_[1] > kLargestSum);
-  }
-
-  TILEWISE_DEVICE void accept_block() {
-    for_both_rows([&](int r) { sum_[r] += block_sum_[r]; });
-  }
-
-  // Brings the output of earlier blocks to the present reference.
-  template <int kColumns>
-  TILEWISE_DEVICE void rescale(Fragment<kColumns>& output) {
-    if (!moved_) [[likely]]
-      return;
-    output.scale_rows(owed_);
-    moved_ = false;
-  }
-
-  // The row's denominator. Output times `kWeightScale` is relative to the same reference.
-  TILEWISE_DEVICE RowPartial denominator(int r) const {
-    return {reference_[r], lane_sum<4>(sum_[r]) * kWeightScale};
-  }
-
   // bf16 has range to spare, so the reference gets a weight of 2^-24 and no weight is left above 1.
   // Sums of huge values then overflow no sooner than under a running maximum.
   static constexpr int kShift = kType == DType::kBFloat16 ? 24 : 0;
   static constexpr float kWeightScale = 1 << kShift;
 
- private:
-  static constexpr float kLargestSum = kType == DType::kBFloat16 ? 1 : 1 << 15;
-  static constexpr float kSteepRise = 8;
+  TILEWISE_DEVICE explicit OnlineSoftmax(float unit) : unit_(unit) {}
+
+  // A row's first block. Here and below, scores become weights in place.
+  template <int kColumns>
+  TILEWISE_DEVICE void start(Fragment<kColumns>& s) {
+    for_both_rows([&](int r) { reference_[r] = row_max(s, r); });
+    sum_ = exponentiate_exactly(s);
+  }
+
+  struct Tracked {
+    PerRow<float> factor;  // For the output so far.
+    bool settled;          // Whether the warp's next block is worth trying quickly.
+  };
+
+  template <int kColumns>
+  TILEWISE_DEVICE Tracked track(Fragment<kColumns>& s) {
+    Tracked result{.settled = true};
+    for_both_rows([&](int r) {
+      const float raised = fmaxf(reference_[r], row_max(s, r));
+      result.factor[r] = ptx::Math::exp(reference_[r] - finite(raised));
+      // Scores that climb are likely to go on climbing.
+      if (raised > reference_[r] + kSteepRise && reference_[r] > -ptx::kInfinity)
+        result.settled = false;
+      reference_[r] = raised;
+    });
+    const PerRow<float> block_sum = exponentiate_exactly(s);
+    for_both_rows([&](int r) { sum_[r] = fmaf(sum_[r], result.factor[r], block_sum[r]); });
+    result.settled &= ordinary();
+    return result;
+  }
 
   // weight = 2^(factor * x - offset)
   struct Exponent {
@@ -72,35 +59,66 @@ class OnlineSoftmax {
     PerRow<float> offset;
   };
 
-  TILEWISE_DEVICE Exponent ordinary_exponent() const {
+  TILEWISE_DEVICE Exponent quick_exponent() const {
     return {unit_ * ptx::kLog2E,
             {fmaf(reference_[0], ptx::kLog2E, kShift), fmaf(reference_[1], ptx::kLog2E, kShift)}};
   }
 
-  // Huge scores, and rows that have seen nothing yet, have their reference subtracted first.
-  template <int kColumns>
-  TILEWISE_DEVICE Exponent exponent_for_new_reference(Fragment<kColumns>& s) {
-    const float largest = fmaxf(fabsf(reference_[0]), fabsf(reference_[1]));
-    if (!warp_any(largest > kLargestOrdinaryScore)) [[likely]]
-      return ordinary_exponent();
-    unsettled_ = true;
-    s.each([&](float& x, Place at) { x = __fmul_rn(x, unit_) - finite(reference_[at.row()]); });
-    return {ptx::kLog2E, {kShift, kShift}};
+  // For the columns in [kBegin, kEnd). Nothing is kept until accept_quick.
+  template <int kBegin, int kEnd, int kColumns>
+  TILEWISE_DEVICE void try_quickly(Fragment<kColumns>& s, const Exponent& exponent) {
+    exponentiate<kBegin, kEnd>(s, exponent, quick_sum_);
   }
 
+  // For this lane. NaN passes, and reaches the output.
+  TILEWISE_DEVICE bool quick_is_good() const {
+    return ordinary() & !(fmaxf(quick_sum_[0], quick_sum_[1]) > kLargestSum);
+  }
+
+  TILEWISE_DEVICE void accept_quick() {
+    for_both_rows([&](int r) { sum_[r] += quick_sum_[r]; });
+  }
+
+  // The output, times kWeightScale, is relative to the same reference.
+  TILEWISE_DEVICE RowPartial denominator(int r) const {
+    return {reference_[r], lane_sum<4>(sum_[r]) * kWeightScale};
+  }
+
+ private:
+  static constexpr float kLargestSum = kType == DType::kBFloat16 ? 1 : 1 << 15;
+  static constexpr float kSteepRise = 8;
+
+  // False for huge scores, and for a row that has seen nothing yet.
+  TILEWISE_DEVICE bool ordinary() const {
+    return !(fmaxf(fabsf(reference_[0]), fabsf(reference_[1])) > kLargestOrdinaryScore);
+  }
+
+  // Rows that are not ordinary have their reference subtracted before the change of base.
   template <int kColumns>
-  TILEWISE_DEVICE void raise_reference(const Fragment<kColumns>& s) {
-    bool steep = false;
+  TILEWISE_DEVICE PerRow<float> exponentiate_exactly(Fragment<kColumns>& s) const {
+    Exponent exponent = quick_exponent();
     for_both_rows([&](int r) {
-      const float raised = fmaxf(reference_[r], row_max(s, r));
-      const float factor = ptx::Math::exp(reference_[r] - finite(raised));
-      steep |= raised > reference_[r] + kSteepRise;
-      reference_[r] = raised;
-      sum_[r] *= factor;
-      owed_[r] = moved_ ? owed_[r] * factor : factor;
+      if (reference_[r] == -ptx::kInfinity) exponent.offset[r] = ptx::kInfinity;
     });
-    moved_ = true;
-    unsettled_ = warp_any(steep);  // Scores that climb are likely to go on climbing.
+    const float largest = fmaxf(fabsf(finite(reference_[0])), fabsf(finite(reference_[1])));
+    if (warp_any(largest > kLargestOrdinaryScore)) [[unlikely]] {
+      s.each([&](float& x, Place at) { x = __fmul_rn(x, unit_) - finite(reference_[at.row()]); });
+      exponent = {ptx::kLog2E, {kShift, kShift}};
+    }
+    PerRow<float> sum;
+    exponentiate<0, kColumns>(s, exponent, sum);
+    return sum;
+  }
+
+  // Also gathers the lane's share of each row's sum.
+  template <int kBegin, int kEnd, int kColumns>
+  static TILEWISE_DEVICE void exponentiate(Fragment<kColumns>& s, const Exponent& e,
+                                           PerRow<float>& sum) {
+    s.each([&](float& x, Place at) {
+      if (at.column() < kBegin || at.column() >= kEnd) return;
+      x = ptx::exp2(fmaf(x, e.factor, -e.offset[at.row()]));
+      sum[at.row()] = at.slot() == 0 ? x : sum[at.row()] + x;
+    });
   }
 
   template <int kColumns>
@@ -114,17 +132,6 @@ class OnlineSoftmax {
     return __fmul_rn(quad_max(fmaxf(even, odd)), unit_);
   }
 
-  // Returns the lane's share of each row's sum.
-  template <int kColumns>
-  static TILEWISE_DEVICE PerRow<float> exponentiate(Fragment<kColumns>& s, const Exponent& e) {
-    PerRow<float> sum;
-    s.each([&](float& x, Place at) {
-      x = ptx::exp2(fmaf(x, e.factor, -e.offset[at.row()]));
-      sum[at.row()] = at.slot() == 0 ? x : sum[at.row()] + x;
-    });
-    return sum;
-  }
-
   static TILEWISE_DEVICE float finite(float reference) {
     return reference == -ptx::kInfinity ? 0 : reference;
   }
@@ -132,10 +139,7 @@ class OnlineSoftmax {
   float unit_;
   PerRow<float> reference_;
   PerRow<float> sum_;
-  PerRow<float> block_sum_;
-  PerRow<float> owed_;  // What the output has yet to be multiplied by, if the reference has moved.
-  bool moved_ = false;
-  bool unsettled_;  // The next block must find its maximum.
+  PerRow<float> quick_sum_;
 };
 
 }  // namespace tilewise

@@ -5,16 +5,13 @@
 // adding to it here would take longer than computing the scores again there.
 #pragma once
 
-#include "kernels/common/gradients.cuh"
-#include "kernels/hopper/ordered_sums.cuh"
-#include "kernels/hopper/products.cuh"
+#include "kernels/hopper/key_sums.cuh"
+#include "kernels/hopper/streamed_queries.cuh"
 
 namespace tilewise::hopper {
 
 template <KeyTileSpec kSpec>
 struct BackwardKeysOwn {
-  static constexpr int kFollowers = 0;
-
   // P^T times softcap's derivative. A warp's part also serves as its scratch rows.
   struct Weights {
     union alignas(128) {
@@ -40,9 +37,9 @@ template <KeyTileSpec kSpec>
 class BackwardKeys {
  public:
   using Shared = BackwardKeysShared<kSpec>;
+  using Self = Consumer<kSpec.kWarpgroups, /*kTakesTurns=*/false>;
 
-  TILEWISE_DEVICE BackwardKeys(const BackwardParameters& parameters, Shared& shared,
-                               Consumer<kSpec.kWarpgroups> self)
+  TILEWISE_DEVICE BackwardKeys(const BackwardParameters& parameters, Shared& shared, Self self)
       : p_(parameters), shared_(shared), self_(self) {}
 
   TILEWISE_DEVICE void run() {
@@ -60,69 +57,72 @@ class BackwardKeys {
   static constexpr DType kType = kVariant.dtype;
   static constexpr int kQueries = kSpec.block_queries;
   using Weights = typename BackwardKeysOwn<kSpec>::Weights;
-  using Queries = ColumnQueries<kVariant.dropout, kQueries>;
 
   template <class KeyPipe>
   TILEWISE_DEVICE void sum_dv(const KeyTile& tile, KeyPipe& keys) {
     set_rows(tile);
-    HeldSlab<kSlabRows, kVariant.head_dim, kSpec.register_panels> k;
+    HeldSlab<kSlabRows, kVariant.head_dim> k;
     k.hold(keys.wait(), 0, self_.warp);
     Fragment<slice_columns(kVariant.value_dim)> dv;
-    for_each_uniform_step<kSpec>(tile, [&](const Step& step) {
-      gradients_.hooks.set_head(tile.sequence.index, step.head);
-      Fragment<kQueries> s, shared_weights;
-      start_a_bt<kType>(s, k, queries_.wait());  // S^T = K Q^T
-      const Queries queries{shared_.statistics[queries_.stage()]};
-      const bool any_peak = queries.any_peak();
+    for (Steps step = uniform(tile.steps(kQueries)); !step.done(); step.advance()) {
+      Fragment<kQueries> s, sloped;
+      stream_.queries.wait();
+      stream_.start_scores(s, k);
+      gradients_.hooks.set_head(tile.sequence.index, tile.head(step));
       wait_for<0>(s);
-      if (step.last) keys.release();
+      if (step.last()) keys.release();
 
-      gradients_.recompute_weights(s, step.block, queries, any_peak,
-                                   [&](float slope, Place at) { shared_weights[at] = slope; });
+      const auto queries = stream_.statistics(tile, step);
+      gradients_.recompute_weights(s, step.block(), queries,
+                                   [&](float slope, Place at) { sloped[at] = slope; });
       s.each([&](float& weight, Place at) {
-        shared_weights[at] = kVariant.softcap ? weight * shared_weights[at] : weight;
+        sloped[at] = kVariant.softcap ? weight * sloped[at] : weight;
         weight = gradients_.dropped(weight, at, queries);
       });
-      weights_.wait_until_empty().warps[self_.warp].fragment.store(shared_weights);
+      weights_.wait_until_empty().warps[self_.warp].fragment.store(sloped);
       weights_.publish();
       auto weights = s.template narrow<kType>();
-      queries_.release();
+      stream_.queries.release();
 
-      start_a_b<kType>(dv, weights, grad_outs_.wait(), !step.first,
+      pin(weights);
+      start_a_b<kType>(dv, weights, stream_.grad_outs.wait(), !step.first,
                        slice_first_panel(kVariant.value_dim, p_.slice));  // dV += P^T dO
       wait_for<0>(dv, weights);
-      grad_outs_.release();
-    });
-    finish_key_gradient<kSpec>(dv, 1, self_.first_row(), p_, tile,
-                               scratch(weights_.wait_until_empty()));
+      stream_.grad_outs.release();
+    }
+    finish_key_gradient<kSpec, Gradient::kValues>(dv, self_.first_row(), p_, tile,
+                                                  scratch(weights_.wait_until_empty()));
   }
 
   template <class ValuePipe>
   TILEWISE_DEVICE void sum_dk(const KeyTile& tile, ValuePipe& values) {
     set_rows(tile);
-    HeldSlab<kSlabRows, kVariant.value_dim, kSpec.register_panels> v;
+    HeldSlab<kSlabRows, kVariant.value_dim> v;
     v.hold(values.wait(), 0, self_.warp);
     Fragment<slice_columns(kVariant.head_dim)> dk;
-    for_each_uniform_step<kSpec>(tile, [&](const Step& step) {
+    for (Steps step = uniform(tile.steps(kQueries)); !step.done(); step.advance()) {
       Fragment<kQueries> dp;
-      start_a_bt<kType>(dp, v, grad_outs_.wait());  // dP^T = V dO^T
-      const auto& q = queries_.wait();
-      const Queries queries{shared_.statistics[queries_.stage()]};
+      const auto& q = stream_.queries.wait();
+      stream_.grad_outs.wait();
+      stream_.start_dp(dp, v);
       wait_for<0>(dp);
-      grad_outs_.release();
-      if (step.last) values.release();
+      stream_.grad_outs.release();
+      if (step.last()) values.release();
 
+      const auto queries = stream_.statistics(tile, step);
       const auto& weights = weights_.wait().warps[self_.warp].fragment;
       dp.each([&](float& x, Place at) { x = weights[at] * gradients_.centred(x, at, queries); });
       auto ds = dp.template narrow<kType>();
-      if (!step.last) weights_.release();
+      if (!step.last()) weights_.release();
 
+      pin(ds);
       start_a_b<kType>(dk, ds, q, !step.first,
                        slice_first_panel(kVariant.head_dim, p_.slice));  // dK += dS^T Q
       wait_for<0>(dk, ds);
-      queries_.release();
-    });
-    finish_key_gradient<kSpec>(dk, 0, self_.first_row(), p_, tile, scratch(weights_.slot()));
+      stream_.queries.release();
+    }
+    finish_key_gradient<kSpec, Gradient::kKeys>(dk, self_.first_row(), p_, tile,
+                                                scratch(weights_.slot()));
     weights_.release();
   }
 
@@ -137,19 +137,21 @@ class BackwardKeys {
 
   const BackwardParameters& p_;
   Shared& shared_;
-  const Consumer<kSpec.kWarpgroups> self_;
-  decltype(shared_.queries()) queries_ = shared_.queries();
-  decltype(shared_.grad_outs()) grad_outs_ = shared_.grad_outs();
+  const Self self_;
+  StreamedQueries<kSpec, Shared> stream_{p_, shared_};
   Pipe<Weights, 2> weights_{shared_.tiles.weights, shared_.signals.weights};
-  BlockGradients<kVariant, Rows::kKeys> gradients_{p_.scores};
+  BlockGradients<kVariant, Rows::kKeys> gradients_{p_};
 };
 
 template <KeyTileSpec kSpec>
 __global__ void __launch_bounds__(kSpec.threads(), 1)
     backward_keys(const __grid_constant__ BackwardParameters p) {
   using Shared = BackwardKeysShared<kSpec>;
-  specialise_warps<Shared, kSpec.kWarpgroups, 24>(
-      p, [&](Shared& shared, int warp) { KeyTileProducer<kSpec, Shared>(p, shared).run(warp); },
+  specialise_warps<Shared, typename BackwardKeys<kSpec>::Self, 40>(
+      p,
+      [&](Shared& shared, int warp) {
+        if (warp == 0 && ptx::elected()) KeyTileProducer<kSpec, Shared>(p, shared).run();
+      },
       [&](Shared& shared, auto self) { BackwardKeys<kSpec>(p, shared, self).run(); });
 }
 

@@ -13,6 +13,10 @@ struct HeldQueriesAndGradients {
   Tile<kSlabRows, kVariant.head_dim> q;
   Tile<kSlabRows, kVariant.value_dim> grad_out;
 
+  struct Notes {
+    TILEWISE_DEVICE void set(const BackwardParameters&, const Sequence&, const QuerySlab&) {}
+  };
+
   template <class Function>
   TILEWISE_DEVICE void for_each_tile(const BackwardParameters& p, Function function) {
     function(q, p.q);
@@ -28,9 +32,9 @@ template <QueryTileSpec kSpec>
 class BackwardQueries {
  public:
   using Shared = BackwardQueriesShared<kSpec>;
+  using Self = Consumer<kSpec.warpgroups, kSpec.take_turns>;
 
-  TILEWISE_DEVICE BackwardQueries(const BackwardParameters& parameters, Shared& shared,
-                                  Consumer<kSpec.warpgroups> self)
+  TILEWISE_DEVICE BackwardQueries(const BackwardParameters& parameters, Shared& shared, Self self)
       : p_(parameters), shared_(shared), self_(self) {}
 
   TILEWISE_DEVICE void run() {
@@ -43,7 +47,9 @@ class BackwardQueries {
       q_.hold(held.q, 0, self_.warp);
       grad_out_.hold(held.grad_out, 0, self_.warp);
 
-      const Blocks blocks = uniform(slab.blocks, kSpec.block_keys);
+      Blocks blocks = uniform(slab.blocks, kSpec.block_keys);
+      skip_unseen_blocks(tile, self_, keys_, values_, blocks);
+      if (blocks.count == 0) return held_.release();  // An idle slab.
       for (int step = 0; step < blocks.count; ++step) add_block(blocks[step], step == 0);
 
       store_rows<kType>(dq_, {p_.scale, p_.scale}, held.q.warp_rows(0, self_.first_row()),
@@ -60,21 +66,21 @@ class BackwardQueries {
   TILEWISE_DEVICE void add_block(Block block, bool first) {
     Fragment<kSpec.block_keys> s, dp;
     const auto& k = keys_.wait();
-    if constexpr (!(kSpec.tune & 2)) self_.take_turn();
+    self_.take_turn();
     start_a_bt<kType>(s, q_, k);                       // S = Q K^T
     start_a_bt<kType>(dp, grad_out_, values_.wait());  // dP = dO V^T
-    if constexpr (!(kSpec.tune & 2)) self_.pass_turn();
+    self_.pass_turn();
 
-    if constexpr (kVariant.dropout) queries_.key_tickets = key_tickets_.wait().of;
+    queries_.key_tickets = shared_.key_tickets[keys_.stage()].of;
     wait_for</*kStillRunning=*/1>(s);
-    gradients_.compute(s, dp, block, queries_, queries_.any_peak(), [&] {
+    gradients_.compute(s, dp, block, queries_, [&] {
       pin(s);
       wait_for<0>(dp);
       values_.release();
     });
     auto ds = dp.template narrow<kType>();
-    if constexpr (kVariant.dropout) key_tickets_.release();
 
+    pin(ds);
     start_a_b<kType>(dq_, ds, k, !first, first_panel());  // dQ += dS K
     wait_for<0>(dq_, ds);
     keys_.release();
@@ -92,16 +98,16 @@ class BackwardQueries {
 
   const BackwardParameters& p_;
   Shared& shared_;
-  const Consumer<kSpec.warpgroups> self_;
+  const Self self_;
   decltype(shared_.held(0)) held_ = shared_.held(self_.group);
   decltype(shared_.keys()) keys_ = shared_.keys();
   decltype(shared_.values()) values_ = shared_.values();
-  decltype(shared_.key_tickets()) key_tickets_ = shared_.key_tickets();
 
-  BlockGradients<kVariant, Rows::kQueries> gradients_{p_.scores};
+  BlockGradients<kVariant, Rows::kQueries> gradients_{p_};
   RowQueries queries_;
-  HeldSlab<kSlabRows, kVariant.head_dim, kSpec.register_panels> q_;
-  HeldSlab<kSlabRows, kVariant.value_dim, 0> grad_out_;
+  // Not from registers: where both products have one shape, ptxas 13.0 puts dS on top of Q.
+  HeldSlab<kSlabRows, kVariant.head_dim> q_;
+  HeldSlab<kSlabRows, kVariant.value_dim> grad_out_;
   Fragment<slice_columns(kVariant.head_dim)> dq_;
 };
 
@@ -109,7 +115,7 @@ template <QueryTileSpec kSpec>
 __global__ void __launch_bounds__(kSpec.threads(), 1)
     backward_queries(const __grid_constant__ BackwardParameters p) {
   using Shared = BackwardQueriesShared<kSpec>;
-  specialise_warps<Shared, kSpec.warpgroups, 24>(
+  specialise_warps<Shared, typename BackwardQueries<kSpec>::Self, 40>(
       p,
       [&](Shared& shared, int warp) {
         QueryTileProducer<kSpec, BackwardParameters, Shared>(p, shared).run(warp);

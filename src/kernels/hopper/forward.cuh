@@ -1,8 +1,7 @@
 // The forward pass: FlashAttention-3, Algorithm 2, as a persistent kernel.
 //
 // Each step issues S = Q K[j]^T together with O += P V[j-1], and computes the softmax of S while
-// the second product runs. The overlap carries on across tiles: a tile's first scores are issued
-// with the previous tile's last values.
+// the second product runs.
 #pragma once
 
 #include "kernels/common/softmax.cuh"
@@ -15,216 +14,242 @@ template <int kHeadDim>
 struct HeldQueries {
   Tile<kSlabRows, kHeadDim> q;
 
+  // Where the slab's results go.
+  struct Notes {
+    Destination out;
+    float* lse;
+    float* lse_residual;
+    float sink;
+
+    TILEWISE_DEVICE void set(const ForwardParameters& p, const Sequence& sequence,
+                             const QuerySlab& slab) {
+      const int token = sequence.queries.begin + slab.first_row;
+      out = Destination::of(p.out, sequence.index, sequence.queries, slab.head, slab.first_row);
+      lse = p.lse.row<float>(sequence.index, token, slab.head);
+      lse_residual = p.lse_residual.row<float>(sequence.index, token, slab.head);
+      if (p.sinks) sink = read_float(p.sinks, 0, slab.head);
+    }
+  };
+
   template <class Function>
   TILEWISE_DEVICE void for_each_tile(const ForwardParameters& p, Function function) {
     function(q, p.q);
   }
 };
 
-// Output passes through a panel of Q that has moved to registers, or else through one of its own.
-template <int kWarpgroups, bool kNeeded>
-struct OutputScratch {
-  Tile<kSlabRows, kPanelColumns> of[kWarpgroups];
-};
-template <int kWarpgroups>
-struct OutputScratch<kWarpgroups, false> {};
-
 template <QueryTileSpec kSpec>
 using ForwardShared = QueryTileShared<kSpec, HeldQueries<kSpec.variant.head_dim>,
-                                      OutputScratch<kSpec.warpgroups, kSpec.register_panels == 0>>;
+                                      Tile<kSpec.warpgroups * kSlabRows, kPanelColumns>>;
 
 template <QueryTileSpec kSpec>
 class Forward {
  public:
   using Shared = ForwardShared<kSpec>;
+  using Self = Consumer<kSpec.warpgroups, kSpec.take_turns>;
 
-  TILEWISE_DEVICE Forward(const ForwardParameters& parameters, Shared& shared,
-                          Consumer<kSpec.warpgroups> self)
+  TILEWISE_DEVICE Forward(const ForwardParameters& parameters, Shared& shared, Self self)
       : p_(parameters), shared_(shared), self_(self) {}
 
   TILEWISE_DEVICE void run() {
-    if (!has_work(work_)) return;
-    begin_tile();
-    start_scores(keys_.wait());
-    wait_for<0>(s_);
-    weigh_first_block();
-    weights_ = s_.template narrow<kType>();
-    release_queries_after_first_block();
-
-    while (true) {
-      for (int step = 1; step < blocks_.count; ++step) {
-        next_block(blocks_[step], step == blocks_.count - 1);
+    follow(shared_.work(), [&](const Work& tile) {
+      begin(tile);
+      if (blocks_.count == 0) {  // An idle slab.
+        if constexpr (!Queries::kWhollyInRegisters) queries_.release();
+        return;
       }
-      const auto finished = work_;
-      work_.advance();
-      if (!has_work(work_)) return finish_last_tile(finished.slot());
-      next_tile(finished);
-    }
+      first_block();
+      bool settled = true;
+      for (int step = 1; step < blocks_.count; ++step) {
+        const bool quick = settled && !blocks_[step].partial;
+        if (quick && quick_blocks(step)) continue;
+        settled = tracked_block(step, /*again=*/quick);
+      }
+      finish(tile.notes[self_.group]);
+    });
   }
 
  private:
   static constexpr Variant kVariant = kSpec.variant;
   static constexpr DType kType = kVariant.dtype;
+  static constexpr int kKeys = kSpec.block_keys;
   using Work = typename Shared::Work;
-  using WorkPipe = Pipe<Work, Shared::kWorkStages>;
+  using Notes = typename HeldQueries<kVariant.head_dim>::Notes;
   using Queries = HeldSlab<kSlabRows, kVariant.head_dim, kSpec.register_panels>;
 
-  TILEWISE_DEVICE void next_block(Block block, bool last) {
-    start_both_products();
-
-    wait_for</*kStillRunning=*/1>(s_);
-    for (bool again = false;; again = true) {  // All this runs while P V does.
-      hooks_.apply(s_, block);
-      const bool in_range = softmax_.try_block(s_, again);
-      if (!self_.any_in_warpgroup(!in_range) || again) [[likely]]
-        break;
-      start_a_bt<kType>(s_, q_, keys_.slot(), /*repeat=*/true);
-      wait_for<0>(s_);
-    }
-    softmax_.accept_block();
-    keys_.release();
-    if (last && !Queries::kWhollyInRegisters) queries_.release();
-    drop_weights();
-
-    finish_values();
-    softmax_.rescale(o_);
-    weights_ = s_.template narrow<kType>();  // No sooner: the tensor cores were reading them.
-  }
-
-  TILEWISE_DEVICE void next_tile(WorkPipe finished) {
-    begin_tile();
-    start_both_products();
-    const PerRow<float> normalizer = finish_statistics(finished.slot());
-
-    wait_for</*kStillRunning=*/1>(s_);
-    weigh_first_block();
-
-    finish_values();
-    weights_ = s_.template narrow<kType>();
-    store_output(finished.slot(), normalizer);
-    finished.release();
-    release_queries_after_first_block();
-  }
-
-  TILEWISE_DEVICE void finish_last_tile(const Work& tile) {
-    start_values();
-    const PerRow<float> normalizer = finish_statistics(tile);
-    finish_values();
-    store_output(tile, normalizer);
-  }
-
-  TILEWISE_DEVICE void begin_tile() {
-    const Work& tile = work_.slot();
-    blocks_ = uniform(slab().blocks, kSpec.block_keys);
-    hooks_.set_rows(tile.visibility, tile.sequence.index, slab().head,
-                    slab().first_row + self_.first_row());
+  TILEWISE_DEVICE void begin(const Work& tile) {
+    const QuerySlab& slab = tile.slabs[self_.group];
+    blocks_ = uniform(slab.blocks, kKeys);
+    hooks_.set_rows(tile.visibility, tile.sequence.index, slab.head,
+                    slab.first_row + self_.first_row());
     q_.hold(queries_.wait().q, 0, self_.warp);
+    if constexpr (Queries::kWhollyInRegisters) queries_.release();
+    skip_unseen_blocks(tile, self_, keys_, values_, blocks_);
   }
 
-  TILEWISE_DEVICE void start_both_products() {
-    const auto& k = keys_.wait();
-    if constexpr (!(kSpec.tune & 2)) self_.take_turn();
-    start_scores(k);
-    if constexpr (!(kSpec.tune & 2) && (kSpec.tune & 4)) self_.pass_turn();
-    start_values();
-    if constexpr (!(kSpec.tune & 6)) self_.pass_turn();
-  }
+  TILEWISE_DEVICE void first_block() {
+    keys_.wait();
+    self_.take_turn();
+    start_scores();
+    self_.pass_turn();
+    const auto mask = hooks_.template mask_of<kKeys>(blocks_[0]);
 
-  TILEWISE_DEVICE void start_scores(const Tile<kSpec.block_keys, kVariant.head_dim>& k) {
-    start_a_bt<kType>(s_, q_, k);
-  }
-
-  TILEWISE_DEVICE void start_values() {
-    start_a_b<kType>(o_, weights_, values_.wait(), /*accumulate=*/has_output_);
-    has_output_ = true;
-  }
-
-  TILEWISE_DEVICE void finish_values() {
-    pin(s_);
-    wait_for<0>(o_, weights_);
-    values_.release();
-  }
-
-  TILEWISE_DEVICE void weigh_first_block() {
-    keys_.release();
+    wait_for<0>(s_);
+    if constexpr (!kVariant.dropout) release_keys(0);
     hooks_.apply(s_, blocks_[0]);
+    mask.hide(s_);
     softmax_.start(s_);
-    drop_weights();
+    keep_weights();
+    if constexpr (kVariant.dropout) release_keys(0);
     has_output_ = false;
   }
 
-  TILEWISE_DEVICE void drop_weights() {
+  // The papers' step. Returns whether the reference has settled. `again` says that a quick try at
+  // this block has failed, after finishing P V.
+  TILEWISE_DEVICE bool tracked_block(int step, bool again) {
+    if (again) {
+      start_scores(/*again=*/true);
+      ptx::wgmma_commit();
+    } else {
+      keys_.wait();
+      values_.wait();
+      start_both_products();
+    }
+    const auto mask = hooks_.template mask_of<kKeys>(blocks_[step]);
+
+    wait_for</*kStillRunning=*/1>(s_);
+    hooks_.apply(s_, blocks_[step]);
+    mask.hide(s_);
+    const auto tracked = softmax_.track(s_);  // Runs while P V does.
+    const bool settled = !self_.any_in_warpgroup(!tracked.settled);
+
+    wait_for</*kStillRunning=*/0>(o_, weights_, s_);
+    if (!again) values_.release();
+    keep_weights();
+    release_keys(step);
+    o_.scale_rows(tracked.factor);
+    return settled;
+  }
+
+  // The inner loop: a run of unmasked blocks under one reference. It leaves `step` at the last
+  // block that it took up, and returns whether that one's weights were in range.
+  TILEWISE_DEVICE bool quick_blocks(int& step) {
+    // Narrow heads wait on the exponentials, so they round their weights beside the last of them.
+    constexpr int kEarlyColumns = kVariant.value_dim <= 64 ? kKeys * 5 / 64 * 8 : kKeys;
+    const int last = blocks_.last_unmasked_step();
+    keys_.wait();
+    values_.wait();
+    for (;; ++step) {
+      start_both_products();
+      const bool next_has_come = keys_.next().is_full() & values_.next().is_full();
+
+      wait_for</*kStillRunning=*/1>(s_);
+      hooks_.apply(s_, blocks_[step]);
+      auto exponent = softmax_.quick_exponent();
+      softmax_.template try_quickly<0, kEarlyColumns>(s_, exponent);  // Runs while P V does.
+      pin(s_);
+      if (!next_has_come && step < last) [[unlikely]] {
+        keys_.next().wait();
+        values_.next().wait();
+        // A value from this branch stops the assembler from moving the rest above it.
+        if constexpr (kEarlyColumns < kKeys) exponent.factor = ptx::uniform(exponent.factor);
+      }
+
+      wait_for</*kStillRunning=*/0>(o_, weights_);
+      values_.release();
+      softmax_.template try_quickly<kEarlyColumns, kKeys>(s_, exponent);
+      keep_weights();
+      pin(weights_);
+      if (self_.any_in_warpgroup(!softmax_.quick_is_good())) [[unlikely]]
+        return false;
+      softmax_.accept_quick();
+      release_keys(step);
+      if (step == last) return true;
+    }
+  }
+
+  TILEWISE_DEVICE void finish(const Notes& notes) {
+    values_.wait();
+    start_values();
+    const PerRow<float> normalizer = finish_statistics(notes);
+    wait_for<0>(o_, weights_);
+    values_.release();
+    store_rows<kType>(o_, normalizer,
+                      shared_.scratch.warp_rows(0, self_.group * kSlabRows + self_.first_row()),
+                      notes.out.from_row(self_.first_row()));
+  }
+
+  TILEWISE_DEVICE void start_both_products() {
+    self_.take_turn();
+    start_scores();
+    start_values();
+    self_.pass_turn();
+  }
+
+  // S = Q K^T
+  TILEWISE_DEVICE void start_scores(bool again = false) {
+    start_a_bt<kType>(s_, q_, keys_.slot(), {.again = again});
+  }
+
+  // O += P V
+  TILEWISE_DEVICE void start_values() {
+    pin(o_, weights_);
+    start_a_b<kType>(o_, weights_, values_.slot(), /*accumulate=*/has_output_);
+    has_output_ = true;
+  }
+
+  // No sooner than P V has ended: the tensor cores read the weights from their registers.
+  TILEWISE_DEVICE void keep_weights() {
     if constexpr (kVariant.dropout) {
-      const u32* tickets = key_tickets_.wait().of;
+      const u32* const tickets = shared_.key_tickets[keys_.stage()].of;
       s_.each([&](float& x, Place at) {
         x = hooks_.dropped(x, at, lane_element(tickets, at.column()));
       });
-      key_tickets_.release();
     }
+    weights_ = s_.template narrow<kType>();
   }
 
-  TILEWISE_DEVICE void release_queries_after_first_block() {
-    if (Queries::kWhollyInRegisters || blocks_.count == 1) queries_.release();
+  TILEWISE_DEVICE void release_keys(int step) {
+    keys_.release();
+    if (!Queries::kWhollyInRegisters && step == blocks_.count - 1) queries_.release();
   }
 
   // Stores the log-sum-exp, and returns what the output must be multiplied by.
-  TILEWISE_DEVICE PerRow<float> finish_statistics(const Work& tile) {
-    const QuerySlab& rows = tile.slabs[self_.group];
+  TILEWISE_DEVICE PerRow<float> finish_statistics(const Notes& notes) {
     PerRow<RowPartial> total{softmax_.denominator(0), softmax_.denominator(1)};
-    PerRow<float> factor{1, 1};
+    const float scale = softmax_.kWeightScale * p_.scores.keep_scale;
+    PerRow<float> factor{scale, scale};
     if (p_.sinks) {
-      const auto sink = RowPartial::sink(read_float(p_.sinks, 0, rows.head));
-      for_both_rows([&](int r) { factor[r] = total[r].merge(sink).own; });
+      for_both_rows([&](int r) { factor[r] *= total[r].merge(RowPartial::sink(notes.sink)).own; });
     }
+    for_both_rows([&](int r) { factor[r] *= total[r].normalizer(); });
+
     // Two lanes of each quad store one row each.
     const int r = ptx::lane() % 4;
-    const int row = rows.first_row + self_.first_row() + lane_row() + 8 * r;
-    if (p_.lse && r < 2 && row < tile.sequence.queries.length) {
-      const LogSumExp<float> lse =
-          (r == 0 ? RowPartial{total[0]} : RowPartial{total[1]}).log_sum_exp();
-      const int token = tile.sequence.queries.begin + row;
-      *p_.lse.row<float>(tile.sequence.index, token, rows.head) = lse.rounded;
-      if (p_.lse_residual) {
-        *p_.lse_residual.row<float>(tile.sequence.index, token, rows.head) = lse.residual;
-      }
+    const int row = self_.first_row() + lane_row() + 8 * r;
+    const bool stores = r < 2 && row < notes.out.rows;
+    const RowPartial own{r == 0 ? total[0].max : total[1].max,
+                         r == 0 ? total[0].sum : total[1].sum};
+    const LogSumExp<float> lse = own.log_sum_exp();
+    if (stores && p_.lse) ptx::store_global(notes.lse + row * p_.lse.token_stride, lse.rounded);
+    if (stores && p_.lse_residual) {
+      ptx::store_global(notes.lse_residual + row * p_.lse_residual.token_stride, lse.residual);
     }
-    const float scale = softmax_.kWeightScale * p_.scores.keep_scale;
-    for_both_rows([&](int r) { factor[r] *= scale * total[r].normalizer(); });
     return factor;
   }
 
-  TILEWISE_DEVICE void store_output(const Work& tile, PerRow<float> normalizer) {
-    const QuerySlab& rows = tile.slabs[self_.group];
-    store_rows<kType>(o_, normalizer, scratch(),
-                      Destination::of(p_.out, tile.sequence.index, tile.sequence.queries, rows.head,
-                                      rows.first_row + self_.first_row()));
-  }
-
-  TILEWISE_DEVICE WarpRows scratch() {
-    if constexpr (kSpec.register_panels > 0) {
-      return queries_.slot().q.warp_rows(0, self_.first_row());
-    } else {
-      return shared_.scratch.of[self_.group].warp_rows(0, self_.first_row());
-    }
-  }
-
-  TILEWISE_DEVICE const QuerySlab& slab() const { return work_.slot().slabs[self_.group]; }
-
   const ForwardParameters& p_;
   Shared& shared_;
-  const Consumer<kSpec.warpgroups> self_;
-  WorkPipe work_ = shared_.work();
+  const Self self_;
   decltype(shared_.held(0)) queries_ = shared_.held(self_.group);
   decltype(shared_.keys()) keys_ = shared_.keys();
   decltype(shared_.values()) values_ = shared_.values();
-  decltype(shared_.key_tickets()) key_tickets_ = shared_.key_tickets();
 
   ScoreHooks<kVariant, Rows::kQueries> hooks_{p_.scores};
   OnlineSoftmax<kType> softmax_{p_.scores.unit};
   Blocks blocks_;
   Queries q_;
-  Fragment<kSpec.block_keys> s_;
-  NarrowFragment<kSpec.block_keys> weights_;  // P
+  Fragment<kKeys> s_;
+  NarrowFragment<kKeys> weights_;  // P
   Fragment<kVariant.value_dim> o_;
   bool has_output_;
 };
@@ -233,7 +258,7 @@ template <QueryTileSpec kSpec>
 __global__ void __launch_bounds__(kSpec.threads(), 1)
     forward(const __grid_constant__ ForwardParameters p) {
   using Shared = ForwardShared<kSpec>;
-  specialise_warps<Shared, kSpec.warpgroups, kSpec.warpgroups == 2 ? 24 : 32>(
+  specialise_warps<Shared, typename Forward<kSpec>::Self, kSpec.warpgroups == 3 ? 32 : 40>(
       p,
       [&](Shared& shared, int warp) {
         QueryTileProducer<kSpec, ForwardParameters, Shared>(p, shared).run(warp);

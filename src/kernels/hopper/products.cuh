@@ -21,7 +21,7 @@ TILEWISE_DEVICE void wait_for(Fragments&... fragments) {
 
 // A warpgroup's 64 rows of a tile that is multiplied again and again. Leading panels can be held in
 // registers, which spares shared memory's bandwidth.
-template <int kRows, int kColumns, int kRegisterPanels>
+template <int kRows, int kColumns, int kRegisterPanels = 0>
 struct HeldSlab {
   static constexpr int kInRegisters = lesser(kRegisterPanels * kPanelColumns, kColumns);
   static constexpr bool kWhollyInRegisters = kInRegisters == kColumns;
@@ -43,14 +43,33 @@ constexpr u32 column_step_bytes(int step) {
 
 constexpr u32 kRowStepBytes = 16 * sizeof(PanelRow);
 
+// A left operand that sums some of the 8 bfloat16 in each of B's rows.
+struct ColumnSum {
+  NarrowFragment<16> ones;
+
+  TILEWISE_DEVICE explicit ColumnSum(Interval columns) {
+    const u32 pair = ptx::pack<DType::kBFloat16>(columns.contains(lane_column()) ? 1 : 0,
+                                                 columns.contains(lane_column() + 1) ? 1 : 0);
+    ones = {{pair, pair, 0, 0}};
+  }
+};
+
+struct ProductOptions {
+  bool again = false;  // The same product was started just before.
+  // One more step, which adds these columns of `short_rows`[j] to every element of column j.
+  const ColumnSum* plus = nullptr;
+  const void* short_rows = nullptr;
+};
+
 // D = A B^T
 template <DType kType, int kN, int kRows, int kDepth, int kRegisterPanels>
 TILEWISE_DEVICE void start_a_bt(Fragment<kN>& d, const HeldSlab<kRows, kDepth, kRegisterPanels>& a,
-                                const Tile<kN, kDepth>& b, bool repeat = false) {
+                                const Tile<kN, kDepth>& b, const ProductOptions& options = {}) {
+  using Wgmma = ptx::Wgmma<kN>;
   auto b_start = ptx::Descriptor::of(&b, 0);
   ptx::Descriptor a_start = a.shared;
   ptx::pin(a_start.low);  // Or every step's descriptor is hoisted, and takes two registers.
-  if (repeat) {           // Or they are all kept from the first time.
+  if (options.again) {    // Or they are all kept from the first time.
     a_start.low = ptx::uniform(a_start.low);
     b_start.low = ptx::uniform(b_start.low);
   }
@@ -58,13 +77,18 @@ TILEWISE_DEVICE void start_a_bt(Fragment<kN>& d, const HeldSlab<kRows, kDepth, k
   unrolled<kDepth / 16>([&](int step) {
     const ptx::Descriptor b_step = b_start + column_step_bytes<kN>(step);
     if (16 * step < a.kInRegisters) {
-      ptx::Wgmma<kN>::template run<kType, false>(d.registers, a.leading.sixteen_columns(step),
-                                                 b_step, step > 0);
+      Wgmma::template run<kType, false>(d.registers, a.leading.sixteen_columns(step), b_step,
+                                        step > 0);
     } else {
-      ptx::Wgmma<kN>::template run<kType, false, false>(
+      Wgmma::template run<kType, false, false>(
           d.registers, a_start + column_step_bytes<kRows>(step), b_step, step > 0);
     }
   });
+  if (options.plus != nullptr) {
+    Wgmma::template run<DType::kBFloat16, false>(d.registers, options.plus->ones.registers,
+                                                 ptx::Descriptor::of_short_rows(options.short_rows),
+                                                 true);
+  }
   ptx::wgmma_commit();
 }
 
@@ -74,7 +98,6 @@ TILEWISE_DEVICE void start_a_b(Fragment<kN>& d, NarrowFragment<kDepth>& a,
                                const Tile<kDepth, kColumns>& b, bool accumulate,
                                int first_panel = 0) {
   const auto b_start = ptx::Descriptor::of(b.rows[first_panel], b.kPanelBytes);
-  pin(d, a);
   ptx::wgmma_begin();
   unrolled<kDepth / 16>([&](int step) {
     ptx::Wgmma<kN>::template run<kType, true>(d.registers, a.sixteen_columns(step),

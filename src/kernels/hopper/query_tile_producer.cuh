@@ -8,13 +8,14 @@
 
 namespace tilewise::hopper {
 
-// `Held` has the tiles that each warpgroup keeps, and lists them in for_each_tile. `Scratch` is the
-// kernel's own.
+// `Held` has the tiles that each warpgroup keeps, and lists them in for_each_tile. Its `Notes` are
+// worked out for each slab by the producer, to spare the consumers. `Scratch` is the kernel's own.
 template <QueryTileSpec kSpec, class Held, class Scratch>
 struct QueryTileShared {
   static constexpr int kWorkStages = 4;
-  static constexpr int kTicketStages = 2;
-  using Work = QueryTile<kSpec.warpgroups>;
+  struct Work : QueryTile<kSpec.warpgroups> {
+    typename Held::Notes notes[kSpec.warpgroups];  // They come with the held tiles.
+  };
   struct alignas(8) KeyTickets {
     u32 of[kSpec.variant.dropout ? kSpec.block_keys : 1];
   };
@@ -22,35 +23,49 @@ struct QueryTileShared {
   Held held_slots[kSpec.warpgroups][kSpec.query_stages];
   Tile<kSpec.block_keys, kSpec.variant.head_dim> key_slots[kSpec.key_stages];
   Tile<kSpec.block_keys, kSpec.variant.value_dim> value_slots[kSpec.value_stages];
-  Scratch scratch;
-  KeyTickets ticket_slots[kTicketStages];
+  [[no_unique_address]] Scratch scratch;
+  KeyTickets key_tickets[kSpec.key_stages];  // They come and go with the keys.
   Work work_slots[kWorkStages];
 
   PipeBarriers<kSpec.query_stages> held_barriers[kSpec.warpgroups];
   PipeBarriers<kSpec.key_stages> key_barriers;
   PipeBarriers<kSpec.value_stages> value_barriers;
-  PipeBarriers<kTicketStages> ticket_barriers;
   PipeBarriers<kWorkStages> work_barriers;
+  ptx::Barrier tile_is_ending;
 
   TILEWISE_DEVICE void init() {
     constexpr int kConsumerWarps = kSpec.warpgroups * kWarpgroupWarps;
-    for (auto& barriers : held_barriers) barriers.init(kWarpgroupWarps);
-    key_barriers.init(kConsumerWarps);
+    for (auto& barriers : held_barriers) barriers.init(kWarpgroupWarps, 2);
+    key_barriers.init(kConsumerWarps, kSpec.variant.dropout ? 2 : 1);
     value_barriers.init(kConsumerWarps);
-    ticket_barriers.init(kConsumerWarps);
-    work_barriers.init(kConsumerWarps + (kSpec.variant.dropout ? 3 : 2));
+    work_barriers.init(kConsumerWarps + 3);
+    tile_is_ending.init(1);
   }
 
   TILEWISE_DEVICE auto held(int group) { return Pipe(held_slots[group], held_barriers[group]); }
   TILEWISE_DEVICE auto keys() { return Pipe(key_slots, key_barriers); }
   TILEWISE_DEVICE auto values() { return Pipe(value_slots, value_barriers); }
-  TILEWISE_DEVICE auto key_tickets() { return Pipe(ticket_slots, ticket_barriers); }
   TILEWISE_DEVICE auto work() { return Pipe(work_slots, work_barriers); }
 };
 
 struct NoScratch {};
 
-// Each stream has a warp of its own, so that none waits behind another.
+// A warpgroup passes over the first blocks of a tile if only the other slabs see them.
+template <int kSlabs, class Self, class Keys, class Values>
+TILEWISE_DEVICE void skip_unseen_blocks(const QueryTile<kSlabs>& tile, const Self& self, Keys& keys,
+                                        Values& values, Blocks& blocks) {
+  for (int left = ptx::uniform(tile.slabs[self.group].skipped); left > 0; --left) {
+    keys.wait();
+    keys.release();
+    self.take_turn();
+    self.pass_turn();
+    values.wait();
+    values.release();
+    --blocks.count;
+  }
+}
+
+// Each job has a warp of its own, so that none waits behind another.
 template <QueryTileSpec kSpec, class Parameters, class Shared>
 class QueryTileProducer {
  public:
@@ -58,89 +73,115 @@ class QueryTileProducer {
       : p_(parameters), shared_(shared) {}
 
   TILEWISE_DEVICE void run(int warp) {
-    if (warp == 3) {
-      if constexpr (kSpec.variant.dropout) stream_key_tickets();
-    } else if (ptx::elected()) {
-      if (warp == 0) schedule_and_stream_keys();
-      if (warp == 1) stream_values();
-      if (warp == 2) stream_held();
-    }
+    if (warp == 0) stream</*kOfKeys=*/true>(p_.k, shared_.keys());
+    if (warp == 1) stream</*kOfKeys=*/false>(p_.v, shared_.values());
+    if (warp == 2) stream_held();
+    if (warp == 3) schedule();
   }
 
  private:
   using Work = typename Shared::Work;
 
-  // The next tile is taken only when this one's last keys are on their way, to keep the load even.
-  TILEWISE_DEVICE void schedule_and_stream_keys() {
+  // The next tile is taken when this many blocks are left to load: soon enough to hide the wait
+  // for its first loads, and late enough to keep the thread blocks' shares even.
+  static constexpr int kLookahead = 3;
+
+  // A lane works out each slab.
+  TILEWISE_DEVICE void schedule() {
     auto work = shared_.work();
-    auto keys = shared_.keys();
     Tickets tickets(p_);
-    for (int ticket = tickets.first_by_block(); ticket != Tickets::kNone;
-         ticket = tickets.next_after_blocks()) {
+    int taken = 0;
+    for (int ticket = tickets.first_by_block(); ticket != Tickets::kNone; ++taken) {
+      const u32 parity = taken % 2;
       Work& tile = work.wait_until_empty();
-      tile.set(p_.order, p_.mask, kSpec.block_keys, ticket);
-      work.publish_alone();
-      stream(tile, p_.k, keys);
+      if (ptx::lane() < kSpec.warpgroups) {
+        tile.set(p_.order, p_.mask, {kSpec.block_keys, kSpec.paged ? p_.box_keys : 1}, ticket,
+                 ptx::lane(), kSpec.take_turns ? 0 : taken);
+      }
+      work.publish();
+      if (ptx::lane() == 0) {
+        if (tile.blocks().count > kLookahead) shared_.tile_is_ending.doze(parity);
+        ticket = tickets.next_after_blocks();
+      }
+      ticket = ptx::uniform(ticket);
+      shared_.tile_is_ending.doze(parity);
     }
     work.wait_until_empty().set_end();
-    work.publish_alone();
+    work.publish();
   }
 
-  TILEWISE_DEVICE void stream_values() {
-    auto values = shared_.values();
-    follow_alone(shared_.work(), [&](const Work& tile) { stream(tile, p_.v, values); });
-  }
-
-  template <class BlockPipe>
-  TILEWISE_DEVICE void stream(const Work& tile, const TensorMap& map, BlockPipe& pipe) {
+  template <bool kOfKeys, class BlockPipe>
+  TILEWISE_DEVICE void stream(const MappedTensor& tensor, BlockPipe pipe) {
+    follow(shared_.work(), [&](const Work& tile) {
+      const Blocks blocks = uniform(tile.blocks(), kSpec.block_keys);
+      const Source first(tensor, tile.sequence.entry, tile.sequence.keys, tile.key_head, 0);
 #pragma unroll 1
-    for (const Block block : tile.blocks()) {
-      Source(map, p_.key_rows, tile.sequence.index, tile.sequence.keys, tile.key_head, block.begin)
-          .feed(pipe, ptx::Keep::kNormally);
-    }
-  }
-
-  // A slot may be in use until the last moment, so its rows are first brought as far as L2.
-  TILEWISE_DEVICE void stream_held() {
-    auto position = shared_.held(0);
-    follow_alone(shared_.work(), [&](const Work& tile) {
-      const auto for_each_load = [&](int group, auto& slot, auto function) {
-        slot.for_each_tile(p_, [&](auto& to, const TensorMap& map) {
-          function(to, Source(map, p_.query_rows, tile.sequence.index, tile.sequence.queries,
-                              tile.slabs[group].head, tile.slabs[group].first_row));
-        });
-      };
-#pragma unroll 1
-      for (int group = 0; group < kSpec.warpgroups; ++group) {
-        if (kSpec.tune & 1) break;
-        for_each_load(group, position.slot(),
-                      [](auto& to, const Source& from) { from.prefetch(to); });
+      for (int step = 0; step < blocks.count; ++step, pipe.advance()) {
+        if (kOfKeys && step == greater(blocks.count - kLookahead, 0))
+          arrive_as_warp(shared_.tile_is_ending);
+        if constexpr (kSpec.paged) {
+          load_pages(tensor, tile, blocks[step], pipe);
+        } else {
+          auto& slot = pipe.wait_until_empty();
+          if (ptx::elected()) {
+            pipe.full().arrive_expecting(sizeof(slot));
+            first.from_row(blocks[step].begin).load(slot, pipe.full(), ptx::Keep::kNormally);
+          }
+        }
+        if constexpr (kOfKeys && kSpec.variant.dropout) {
+          write_key_tickets(tile, blocks[step], shared_.key_tickets[pipe.stage()].of);
+          arrive_as_warp(pipe.full());
+        }
       }
-#pragma unroll 1
-      for (int group = 0; group < kSpec.warpgroups; ++group) {
-        const auto pipe = shared_.held(group).at(position);
-        auto& slot = pipe.wait_until_empty();
-        pipe.full().arrive_expecting(sizeof(slot));
-        for_each_load(group, slot, [&](auto& to, const Source& from) {
-          from.load(to, pipe.full(), ptx::Keep::kBriefly);
-        });
-      }
-      position.advance();
     });
   }
 
-  TILEWISE_DEVICE void stream_key_tickets() {
-    auto pipe = shared_.key_tickets();
-    follow(shared_.work(), [&](const Work& tile) {
-      const DropoutTickets tickets = dropout_tickets(p_.scores, tile.sequence.index, 0);
+  // Each lane looks up a box, which lies within one page. Boxes past the sequence's end give zeros.
+  template <class BlockPipe>
+  TILEWISE_DEVICE void load_pages(const MappedTensor& tensor, const Work& tile, Block block,
+                                  const BlockPipe& pipe) {
+    const auto source = [&](int row) {
+      const PagePart part =
+          p_.pages.part(tile.sequence.entry, tile.sequence.keys, block.begin + row);
+      return Source(tensor, part.page, {0, part.used}, tile.key_head, part.row);
+    };
+    int row = ptx::lane() * p_.box_keys;
+    BoxOrigin origin = source(lesser(row, kSpec.block_keys - 1)).origin;
+    auto& slot = pipe.wait_until_empty();
+    if (ptx::elected()) pipe.full().arrive_expecting(sizeof(slot));
+    __syncwarp();
 #pragma unroll 1
-      for (const Block block : tile.blocks()) {
+    while (row < kSpec.block_keys) {
+      Source(tensor.map, origin).load(slot, pipe.full(), ptx::Keep::kNormally, row);
+      row += kWarpThreads * p_.box_keys;
+      if (row < kSpec.block_keys) origin = source(row).origin;
+    }
+    __syncwarp();
+  }
+
+  TILEWISE_DEVICE void write_key_tickets(const Work& tile, Block block, u32* to) const {
+    const DropoutTickets tickets = dropout_tickets(p_.scores, tile.sequence.index, 0);
+#pragma unroll 2
+    for (int i = ptx::lane(); i < kSpec.block_keys; i += kWarpThreads) {
+      to[i] = tickets.key(tile.visibility.key_position(block.begin + i));
+    }
+  }
+
+  // A lane serves each warpgroup.
+  TILEWISE_DEVICE void stream_held() {
+    const int group = lesser(ptx::lane(), kSpec.warpgroups - 1);
+    auto pipe = shared_.held(group);
+    follow(shared_.work(), [&](Work& tile) {
+      if (ptx::lane() == group) {
+        const QuerySlab& slab = tile.slabs[group];
         auto& slot = pipe.wait_until_empty();
-#pragma unroll 1
-        for (int i = ptx::lane(); i < kSpec.block_keys; i += kWarpThreads) {
-          slot.of[i] = tickets.key(tile.visibility.key_position(block.begin + i));
-        }
-        pipe.publish();
+        pipe.full().arrive_expecting(sizeof(slot));
+        slot.for_each_tile(p_, [&](auto& to, const MappedTensor& tensor) {
+          Source(tensor, tile.sequence.index, tile.sequence.queries, slab.head, slab.first_row)
+              .load(to, pipe.full(), ptx::Keep::kBriefly);
+        });
+        tile.notes[group].set(p_, tile.sequence, slab);
+        pipe.publish_alone();
       }
     });
   }

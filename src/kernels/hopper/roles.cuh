@@ -10,9 +10,11 @@ namespace tilewise::hopper {
 constexpr int kWarpgroupWarps = kWarpgroupThreads / kWarpThreads;
 
 // One warp of one of the computing warpgroups.
-template <int kWarpgroups>
+template <int kWarpgroups, bool kTakesTurns>
 class Consumer {
  public:
+  static constexpr int kGroups = kWarpgroups;
+
   TILEWISE_DEVICE explicit Consumer(int warp_in_block)
       : group(warp_in_block / kWarpgroupWarps - 1), warp(warp_in_block % kWarpgroupWarps) {
     if (group == kWarpgroups - 1) pass_turn();
@@ -21,11 +23,11 @@ class Consumer {
   // Ping-pong (FlashAttention-3, section 3.1): warpgroups issue their products in turn, so that one
   // computes exponentials while another has the tensor cores.
   TILEWISE_DEVICE void take_turn() const {
-    if constexpr (kWarpgroups > 1) ptx::named_wait<2 * kWarpgroupThreads>(kTurns + group);
+    if constexpr (kTakesTurns) ptx::named_wait<2 * kWarpgroupThreads>(kTurns + group);
   }
   TILEWISE_DEVICE void pass_turn() const {
     const int next = group + 1 == kWarpgroups ? 0 : group + 1;
-    if constexpr (kWarpgroups > 1) ptx::named_arrive<2 * kWarpgroupThreads>(kTurns + next);
+    if constexpr (kTakesTurns) ptx::named_arrive<2 * kWarpgroupThreads>(kTurns + next);
   }
 
   TILEWISE_DEVICE bool any_in_warpgroup(bool vote) const {
@@ -44,17 +46,18 @@ class Consumer {
 };
 
 // Runs `produce(shared, warp)` on the first four warps and `consume(shared, consumer)` on the rest.
-template <class Shared, int kWarpgroups, int kProducerRegisters, class Produce, class Consume>
+template <class Shared, class Self, int kProducerRegisters, class Produce, class Consume>
 TILEWISE_DEVICE void specialise_warps(const AttentionParameters& p, Produce produce,
                                       Consume consume) {
+  constexpr int kWarpgroups = Self::kGroups;
   static_assert(sizeof(Shared) <= kHopperSharedBytes);
   extern __shared__ __align__(1024) char shared_bytes[];
   auto& shared = *reinterpret_cast<Shared*>(shared_bytes);
-  const int warp = ptx::uniform(threadIdx.x / kWarpThreads);
+  const int warp = ptx::uniform<int>(threadIdx.x / kWarpThreads);
   if (warp == 0 && ptx::elected()) {
-    ptx::prefetch_map(p.q);
-    ptx::prefetch_map(p.k);
-    ptx::prefetch_map(p.v);
+    ptx::prefetch_map(p.q.map);
+    ptx::prefetch_map(p.k.map);
+    ptx::prefetch_map(p.v.map);
     shared.init();
     ptx::publish_shared_to_async();
   }
@@ -70,30 +73,29 @@ TILEWISE_DEVICE void specialise_warps(const AttentionParameters& p, Produce prod
     produce(shared, warp);
   } else {
     if constexpr (kWarpgroups > 1) ptx::grow_registers<kConsumerRegisters>();
-    consume(shared, Consumer<kWarpgroups>(warp));
+    consume(shared, Self(warp));
   }
 }
 
 // Rows of one head of one sequence, for the copy engine.
 struct Source {
   const TensorMap& map;
-  ptx::BoxOrigin origin;
+  BoxOrigin origin;
 
-  TILEWISE_DEVICE Source(const TensorMap& map, const MappedRows& rows, int sequence, Extent extent,
-                         int head, int row)
-      : map(map), origin{rows.row(extent, row), head, sequence, rows.end(extent)} {}
+  TILEWISE_DEVICE Source(const MappedTensor& tensor, int entry, Extent extent, int head, int row)
+      : map(tensor.map), origin(tensor.origin(entry, extent, head, row)) {}
 
-  // Brings a tile's worth into the L2 cache.
-  template <int kRows, int kColumns>
-  TILEWISE_DEVICE void prefetch(const Tile<kRows, kColumns>&) const {
-    unrolled<panels(kColumns)>(
-        [&](int panel) { ptx::prefetch_box(map, panel * kPanelColumns, origin); });
+  TILEWISE_DEVICE Source(const TensorMap& map, BoxOrigin origin) : map(map), origin(origin) {}
+
+  TILEWISE_DEVICE Source from_row(int row) const {
+    return {map, {origin.row + row, origin.head, origin.low, origin.high}};
   }
 
   template <int kRows, int kColumns>
-  TILEWISE_DEVICE void load(Tile<kRows, kColumns>& tile, ptx::Barrier& done, ptx::Keep keep) const {
+  TILEWISE_DEVICE void load(Tile<kRows, kColumns>& tile, ptx::Barrier& done, ptx::Keep keep,
+                            int first_row = 0) const {
     unrolled<panels(kColumns)>([&](int panel) {
-      ptx::load_box(tile.rows[panel], map, panel * kPanelColumns, origin, done, keep);
+      ptx::load_box(&tile.rows[panel][first_row], map, panel * kPanelColumns, origin, done, keep);
     });
   }
 
@@ -108,11 +110,12 @@ struct Source {
 };
 
 // Branches on uniform values keep the pipes' positions out of the accumulators' registers.
+TILEWISE_DEVICE Interval uniform(Interval interval) {
+  return {ptx::uniform(interval.begin), ptx::uniform(interval.end)};
+}
+
 TILEWISE_DEVICE Blocks uniform(const Blocks& blocks, int size) {
-  return {ptx::uniform(blocks.origin),
-          ptx::uniform(blocks.count),
-          size,
-          {ptx::uniform(blocks.unmasked.begin), ptx::uniform(blocks.unmasked.end)}};
+  return {ptx::uniform(blocks.origin), ptx::uniform(blocks.count), size, uniform(blocks.unmasked)};
 }
 
 template <class Work, int kStages>
@@ -123,7 +126,7 @@ TILEWISE_DEVICE bool has_work(const Pipe<Work, kStages>& work) {
 // Calls `function(tile)` for each tile that the scheduler publishes, in a thread that works alone.
 template <class Work, int kStages, class Function>
 TILEWISE_DEVICE void follow_alone(Pipe<Work, kStages> work, Function function) {
-  for (; !work.wait().is_end(); work.release_alone()) function(work.slot());
+  for (; !work.doze().is_end(); work.release_alone()) function(work.slot());
 }
 
 // The same, in a whole warp.

@@ -31,6 +31,27 @@ class Barrier {
         : "memory");
   }
 
+  // The same, asleep. It wakes a little later, but takes no turns from the warps that compute.
+  TILEWISE_DEVICE void doze(u32 parity) {
+    asm volatile(
+        "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, 10000000; "
+        "@!p bra again;}" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  // The same question, without waiting.
+  TILEWISE_DEVICE bool test(u32 parity) {
+    u32 ended;
+    asm volatile(
+        "{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, "
+        "p;}"
+        : "=r"(ended)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return ended != 0;
+  }
+
   TILEWISE_DEVICE u32 address() const { return shared_address(&state_); }
 
  private:

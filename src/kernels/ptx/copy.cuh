@@ -13,10 +13,6 @@ enum class Keep : u64 {
   kLong = 0x14f0000000000000,
 };
 
-struct BoxOrigin {
-  int row, head, batch, end;
-};
-
 TILEWISE_DEVICE void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
@@ -26,16 +22,9 @@ TILEWISE_DEVICE void load_box(void* to, const TensorMap& map, int column, const 
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
       "[%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(shared_address(to)),
-      "l"(&map), "r"(column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(at.end),
+      "l"(&map), "r"(column), "r"(at.row), "r"(at.head), "r"(at.low), "r"(at.high),
       "r"(done.address()), "l"(static_cast<u64>(keep))
       : "memory");
-}
-
-// Into the L2 cache.
-TILEWISE_DEVICE void prefetch_box(const TensorMap& map, int column, const BoxOrigin& at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
-               "r"(column), "r"(at.row), "r"(at.head), "r"(at.batch), "r"(at.end)
-               : "memory");
 }
 
 TILEWISE_DEVICE void load_bytes(void* to, const void* from, u32 bytes, Barrier& done) {
@@ -67,6 +56,18 @@ TILEWISE_DEVICE void wait_until_stores_read() {
 // Until they have also been written.
 TILEWISE_DEVICE void wait_until_stores_land() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;" ::: "memory");
+}
+
+// A pointer that was kept in shared memory would otherwise give a slower, generic store.
+TILEWISE_DEVICE void store_global(float* to, float x) {
+  asm volatile("st.global.f32 [%0], %1;" ::"l"(to), "f"(x));
+}
+
+constexpr u32 kLineBytes = 128;
+
+// These 128 bytes will not be read again, so the cache need not write them back.
+TILEWISE_DEVICE void discard_line(const void* line) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
 }
 
 TILEWISE_DEVICE void add_to_global(float4* to, float4 x) {

@@ -22,7 +22,10 @@ TILEWISE_DEVICE float tanh(float x) {
 struct Math {
   static constexpr float kInfinity = ptx::kInfinity;
   static TILEWISE_DEVICE float exp(float x) { return exp2(x * kLog2E); }
-  static TILEWISE_DEVICE float log(float x) { return __logf(x); }
+  static TILEWISE_DEVICE float log(float x) {
+    asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x * (1 / kLog2E);
+  }
 };
 
 // Rounds to nearest even.

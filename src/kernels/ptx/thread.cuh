@@ -21,7 +21,10 @@ TILEWISE_DEVICE int lane_here() {
 }
 
 // Tells the compiler that the warp agrees on a value, which can then live in a uniform register.
-TILEWISE_DEVICE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+template <class T>
+TILEWISE_DEVICE T uniform(T value) {
+  return __shfl_sync(kWholeWarp, value, 0);
+}
 
 // True for one lane of the warp.
 TILEWISE_DEVICE bool elected() {

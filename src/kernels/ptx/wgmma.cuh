@@ -8,13 +8,18 @@ namespace tilewise::ptx {
 // An operand in shared memory, with the 128-byte swizzle and 1024 bytes between groups of 8 rows.
 struct Descriptor {
   u32 low;
+  u32 high = 1u << 30 | 1024 >> 4;
 
   // `panel_bytes` matters only where the sum runs over the stored rows.
   static TILEWISE_DEVICE Descriptor of(const void* start, u32 panel_bytes) {
     return {(shared_address(start) & 0x3ffff) >> 4 | panel_bytes >> 4 << 16};
   }
-  TILEWISE_DEVICE Descriptor operator+(u32 bytes) const { return {low + (bytes >> 4)}; }
-  TILEWISE_DEVICE u64 bits() const { return u64{1} << 62 | u64{1024 >> 4} << 32 | low; }
+  // Rows of 8 elements with no swizzle, which serve as both halves of a step's 16.
+  static TILEWISE_DEVICE Descriptor of_short_rows(const void* start) {
+    return {of(start, 0).low, 128 >> 4};
+  }
+  TILEWISE_DEVICE Descriptor operator+(u32 bytes) const { return {low + (bytes >> 4), high}; }
+  TILEWISE_DEVICE u64 bits() const { return u64{high} << 32 | low; }
 };
 
 TILEWISE_DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

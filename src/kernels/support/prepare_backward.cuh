@@ -54,6 +54,7 @@ TILEWISE_DEVICE float row_dots(const Destination& out, const Destination& grad_o
       grad[i] = __ldcg(
           reinterpret_cast<const uint4*>(grad_out.first + row * grad_out.row_stride + column));
     });
+    __syncwarp(__activemask());  // Keeps all the loads ahead of their uses.
     unrolled<4>([&](int i) { sums[i] += dot<kType>(o[i], grad[i]); });
   }
   float own = 0;
@@ -62,6 +63,14 @@ TILEWISE_DEVICE float row_dots(const Destination& out, const Destination& grad_o
     if (ptx::lane() / 4 == i) own = sum;
   });
   return own;
+}
+
+// Three bfloat16 whose sum is x, and a zero.
+TILEWISE_DEVICE uint2 split_in_three(float x) {
+  const auto leading = [](float y) { return __uint_as_float(__float_as_uint(y) & 0xffff0000); };
+  const float rest = x - leading(x);
+  return {ptx::pack<DType::kBFloat16>(leading(x), leading(rest)),
+          ptx::pack<DType::kBFloat16>(rest - leading(rest), 0)};
 }
 
 template <DType kType, bool kDropout>
@@ -92,15 +101,27 @@ TILEWISE_DEVICE void prepare_queries(const PrepareParameters& p, int head, i64 p
   if (lane >= kWarpRows) return;
 
   const i64 index = (head * p.statistics.rows_per_head + padded_row) / kWarpRows;
-  auto& record = static_cast<Statistics<kDropout>*>(p.statistics.data)[index];
   const bool empty = lse == -ptx::kInfinity;
   const float peak = !empty && fabsf(lse) > kLargestOrdinaryScore ? lse : 0;
-  record.peak[lane] = peak;
-  record.log_sum[lane] = empty ? ptx::kInfinity : (lse - peak + residual) * ptx::kLog2E;
-  record.delta[lane] = empty ? 0 : delta;
-  if constexpr (kDropout) {
-    record.ticket[lane] = dropout_tickets(p.scores, sequence.index, head)
-                              .query(found.visibility.query_position(found.row + lane));
+  if (peak != 0) p.peak_flag.raise();
+  if (p.statistics.data != nullptr) {
+    auto& record = static_cast<Statistics<kDropout>*>(p.statistics.data)[index];
+    record.peak[lane] = peak;
+    record.log_sum[lane] = empty ? ptx::kInfinity : (lse - peak + residual) * ptx::kLog2E;
+    record.delta[lane] = empty ? 0 : delta;
+    if constexpr (kDropout) {
+      record.ticket[lane] = dropout_tickets(p.scores, sequence.index, head)
+                                .query(found.visibility.query_position(found.row + lane));
+    }
+  }
+  if (p.folded != nullptr) {
+    constexpr float kFarBelowAnyScore = -1e30f;
+    const uint2 minus_lse = split_in_three(empty       ? kFarBelowAnyScore
+                                           : peak != 0 ? 0
+                                                       : -(lse + residual) / p.scores.unit);
+    const uint2 minus_delta = split_in_three(empty ? 0 : -delta);
+    reinterpret_cast<uint4&>(p.folded[index].rows[lane]) = {minus_lse.x, minus_lse.y, minus_delta.x,
+                                                            minus_delta.y | u32{peak != 0} << 16};
   }
   if (lane == 0 && p.query_turns != nullptr) p.query_turns[index] = 0;
 }
@@ -123,7 +144,7 @@ TILEWISE_DEVICE void prepare_keys(const PrepareParameters& p, int head, i64 padd
 // A warp for each 16 queries of a head, and for each tile of keys. Queries go last to first, so
 // that the cache is left holding those that the backward starts with.
 template <DType kType, bool kDropout>
-__global__ void __launch_bounds__(PrepareParameters::kWarps* kWarpThreads, 4)
+__global__ void __launch_bounds__(PrepareParameters::kWarps* kWarpThreads, 3)
     prepare_backward(const __grid_constant__ PrepareParameters p) {
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();

@@ -9,21 +9,27 @@ namespace tilewise::support {
 
 constexpr int kRaggedThreads = RaggedParameters::kThreads;
 
-// Whether any sequence's layout is bad. One block also reports the first fault to the host.
+// Whether any sequence's layout is bad. Only one block looks at page numbers, and reports.
 TILEWISE_DEVICE bool check_layouts(const RaggedParameters& p, bool report) {
+  const Layout& queries = p.sides[0].layout;
+  const Layout& keys = p.sides[1].layout;
   __shared__ int first;
   if (threadIdx.x == 0) first = p.batch;
   __syncthreads();
-  for (int sequence = threadIdx.x; sequence < p.batch; sequence += kRaggedThreads) {
-    if (p.sides[0].layout.fault(sequence) || p.sides[1].layout.fault(sequence))
+  const int lanes = report && keys.paged() ? greater(kRaggedThreads / p.batch, 1) : 1;
+  for (i64 i = threadIdx.x; i < i64{p.batch} * lanes; i += kRaggedThreads) {
+    const int sequence = quotient(i, lanes);
+    if (queries.size_fault(sequence) ||
+        (report ? keys.fault(sequence, i - sequence * lanes, lanes) : keys.size_fault(sequence))) {
       atomicMin(&first, sequence);
+    }
   }
   __syncthreads();
   const bool faulty = first < p.batch;
   if (report && threadIdx.x == 0) {
     *p.faulty = faulty;
     if (faulty) {
-      const bool of_keys = !p.sides[0].layout.fault(first);
+      const bool of_keys = !queries.fault(first);
       p.report->fault = p.sides[of_keys].layout.fault(first);
       p.report->sequence = first;
       p.report->of_keys = of_keys;
@@ -47,6 +53,7 @@ TILEWISE_DEVICE void list_sequences(const RaggedParameters& p, const RaggedSide&
     if (own < count && !faulty) {
       sequence.queries = p.sides[0].layout.extent(sequence.index);
       sequence.keys = p.sides[1].layout.extent(sequence.index);
+      sequence.entry = p.sides[1].layout.entry(sequence.index);
     }
     const int rows = side.tiling.streamed_rows(sequence);
     __syncthreads();
@@ -63,7 +70,14 @@ TILEWISE_DEVICE void list_sequences(const RaggedParameters& p, const RaggedSide&
         first_ticket += entry.y;
       }
     }
-    if (own < count) side.table[line] = {sequence, first_ticket};
+    const int later_tickets = start + count < p.batch
+                                  ? side.tiling.closing_tickets
+                                  : earlier_tickets - first_ticket - entries[own].y;
+    if (own < count) {
+      side.table[line] = {sequence,
+                          Sections::of(side.tiling, sequence, side.tiling.units, later_tickets),
+                          first_ticket};
+    }
   }
   if (threadIdx.x == 0) side.table[p.batch].first_ticket = earlier_tickets;
 }
@@ -109,11 +123,13 @@ __global__ void __launch_bounds__(kRaggedThreads, 1)
   const RaggedSide& side = p.sides[blockIdx.x % p.side_count];
   const int block = blockIdx.x / p.side_count;
   constexpr int kWarps = kRaggedThreads / kWarpThreads;
-  if (block > 0) {
-    fill_padding(side, p.batch, faulty, (block - 1) * kWarps + threadIdx.x / kWarpThreads,
+  const int warp = threadIdx.x / kWarpThreads;
+  if (block == 0) {
+    if (side.table != nullptr) list_sequences(p, side, faulty);
+    if (faulty && p.sides[1].layout.paged()) fill_padding(side, p.batch, faulty, warp, kWarps);
+  } else {
+    fill_padding(side, p.batch, faulty, (block - 1) * kWarps + warp,
                  (gridDim.x / p.side_count - 1) * kWarps);
-  } else if (side.table != nullptr) {
-    list_sequences(p, side, faulty);
   }
 }
 

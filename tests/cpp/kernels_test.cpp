@@ -1,0 +1,69 @@
+// Compiles a covering set of the GPU kernels. This needs NVRTC, and no GPU.
+#include "cuda/kernels.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <future>
+#include <vector>
+
+#include "cuda/specs.h"
+
+namespace tilewise::cuda {
+namespace {
+
+using Job = Kernel::Job;
+using ::testing::HasSubstr;
+using ::testing::Not;
+
+// The assembler reports serialised wgmma, and an ignored register budget, only as notes (C75xx).
+void expect_clean(const std::vector<Kernel>& kernels) {
+  std::vector<std::future<Compiled>> results;
+  results.reserve(kernels.size());
+  for (const Kernel& kernel : kernels)
+    results.push_back(std::async(std::launch::async, compile, kernel.name(), 90));
+  for (std::size_t i = 0; i < kernels.size(); ++i) {
+    SCOPED_TRACE(kernels[i].name().expression);
+    const std::string log = results[i].get().log;
+    EXPECT_THAT(log, HasSubstr(" 0 bytes stack frame, 0 bytes spill stores"));
+    EXPECT_THAT(log, Not(HasSubstr("(C75")));
+    EXPECT_THAT(log, Not(HasSubstr("warning")));
+  }
+}
+
+void expect_clean_passes(const Variant& variant) {
+  std::vector<Kernel> kernels{
+      {.job = Job::kForward, .by_queries = forward_spec(variant, /*paged=*/false)}};
+  const KeyTileSpec spec = backward_spec(variant);
+  kernels.push_back({.job = spec.fused() ? Job::kBackward : Job::kBackwardKeys, .by_keys = spec});
+  if (!spec.fused())
+    kernels.push_back({.job = Job::kBackwardQueries, .by_queries = backward_queries_spec(variant)});
+  expect_clean(kernels);
+}
+
+TEST(Kernels, EveryClassOfHeadSize) {
+  for (const auto& [head_dim, value_dim] :
+       {std::pair{16, 16}, {64, 64}, {80, 80}, {128, 128}, {192, 128}, {256, 256}, {512, 512}}) {
+    expect_clean_passes({.head_dim = head_dim, .value_dim = value_dim});
+  }
+}
+
+TEST(Kernels, EveryHook) {
+  expect_clean_passes({.dtype = DType::kFloat16, .head_dim = 64, .value_dim = 64, .dropout = true});
+  expect_clean_passes({.softcap = true});
+  expect_clean_passes({.alibi = true});
+  expect_clean_passes(
+      {.dtype = DType::kFloat16, .head_dim = 256, .value_dim = 256, .prescale = true});
+}
+
+TEST(Kernels, PagedKeysAndSupport) {
+  expect_clean({{.job = Job::kForward, .by_queries = forward_spec({}, /*paged=*/true)},
+                {.job = Job::kPrepareBackward},
+                {.job = Job::kPrepareBackward, .dtype = DType::kFloat16, .dropout = true},
+                {.job = Job::kSinkGradient},
+                {.job = Job::kPrepareRagged},
+                {.job = Job::kCopy}});
+}
+
+}  // namespace
+}  // namespace tilewise::cuda
