@@ -5,6 +5,7 @@
 #include <exception>
 
 #include "call.h"
+#include "cpu/cpu.h"
 #include "cuda/driver.h"
 #include "cuda/runtime.h"
 #include "functions.h"
@@ -40,6 +41,18 @@ nb::object attend_or_route(const Torch& torch, nb::handle q, nb::handle k, nb::h
   return out;
 }
 
+// Ctrl-C, and any other signal whose handler raises, ends a long CPU call. Python runs handlers on
+// its main thread alone, so other threads leave the GIL be.
+void let_signals_interrupt() {
+  static const auto kMainThread = nb::cast<std::uint64_t>(
+      nb::module_::import_("threading").attr("main_thread")().attr("ident"));
+  cpu::set_interrupt_check([] {
+    if (PyThread_get_thread_ident() != kMainThread) return;
+    const nb::gil_scoped_acquire locked;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  });
+}
+
 void wait_for_default_stream(int device) {
   const cuda::DeviceScope scope(device);
   cuda::check(cuda::driver().stream_synchronize(nullptr), "wait for the default stream");
@@ -54,6 +67,7 @@ nb::dict facts_by_topic() {
 void define(nb::module_& module) {
   nb::set_leak_warnings(false);  // PyTorch keeps operators, and what they refer to, past exit.
   nb::register_exception_translator(translate_error);
+  let_signals_interrupt();
 
   nb::class_<Functions>(module, "Functions").def(nb::new_(&make_functions));
   nb::class_<Library>(module, "Library")

@@ -127,6 +127,7 @@ class BackwardWorker {
     const int size = engine_.key_block;
     turn.skip_to(round_down(tile.keys.begin, size));
     for (int block = 0; block < tile.blocks(size).count; ++block) {
+      queue_.checkpoint(engine_.enter);
       const Interval keys = widen(tile.keys_at(block, size), engine_.granule);
       k_.load(group, keys);
       v_.load(group, keys);
@@ -318,7 +319,7 @@ class SinkTerms {
     for (int head = 0; problem_.grad_sinks && head < problem_.heads; ++head) {
       const Real* first = terms_.data() + head * view_.head_stride;
       const auto sum = static_cast<Real>(std::accumulate(first, first + view_.head_stride, 0.0));
-      std::memcpy(address(problem_.grad_sinks, 0, 0, head), &sum, sizeof sum);
+      write(address(problem_.grad_sinks, 0, 0, head), sum);
     }
   }
 

@@ -13,6 +13,10 @@ void forward(const Problem& problem);
 void backward(const BackwardProblem& problem);
 void merge(const MergeProblem& problem);
 
+// During a long call, the calling thread runs `check` about every 50 ms. If that throws, the call
+// ends with the same exception, and its results are void.
+void set_interrupt_check(void (*check)());
+
 // The instruction set in use: "portable", "neon", "avx2", "avx512", "avx512_bf16" or "amx". It is
 // the best that the processor has, or at most the one that TILEWISE_CPU_ISA names.
 std::string_view instruction_set();

@@ -115,6 +115,6 @@ void backward(const BackwardProblem& problem) {
   backward(problem, chosen_kernels());
 }
 
-void merge(const MergeProblem& /*problem*/) { refuse_if(true, "merging"); }
+void merge(const MergeProblem& problem) { merge(problem, chosen_kernels()); }
 
 }  // namespace tilewise::cpu

@@ -10,9 +10,22 @@ namespace {
 double from_float16(u16 bits) {
   const int exponent = bits >> 10 & 31;
   const int fraction = bits & 1023;
-  double size = std::ldexp(exponent == 0 ? 2 * fraction : 1024 + fraction, exponent - 25);
+  double size =
+      static_cast<double>(i64{exponent == 0 ? 2 * fraction : 1024 + fraction} << exponent) *
+      0x1p-25;
   if (exponent == 31) size = fraction == 0 ? HUGE_VAL : std::nan("");
   return bits >> 15 != 0 ? -size : size;
+}
+
+// The bits of a positive number in a narrow format, rounded to the nearest even, up to `largest`.
+template <int kFractionBits, int kBias>
+u32 narrow_bits(double size, u32 largest) {
+  const int exponent = greater(static_cast<int>(std::bit_cast<u64>(size) >> 52) - 1023, 1 - kBias);
+  if (exponent > kBias + 1) return largest;
+  const auto per_place =
+      std::bit_cast<double>(static_cast<u64>(1023 + kFractionBits - exponent) << 52);
+  const auto places = static_cast<u32>((size * per_place + 0x1p52) - 0x1p52);
+  return lesser((static_cast<u32>(exponent + kBias - 1) << kFractionBits) + places, largest);
 }
 
 void fill_row(const View& view, char* row, int dim, double value) {
@@ -21,16 +34,13 @@ void fill_row(const View& view, char* row, int dim, double value) {
     std::memset(row, 0, dim * bytes);
     return;
   }
-  const auto single = static_cast<float>(value);
-  const void* element = view.dtype == DType::kFloat64 ? static_cast<const void*>(&value) : &single;
-  for (int i = 0; i < dim; ++i) std::memcpy(row + i * view.dim_stride * bytes, element, bytes);
+  for (int i = 0; i < dim; ++i) write_real(view.dtype, row + i * view.dim_stride * bytes, value);
 }
 
 }  // namespace
 
-double read_head_value(const View& view, int sequence, int head) {
-  const char* from = address(view, sequence, 0, head);
-  switch (view.dtype) {
+double read_real(DType dtype, const char* from) {
+  switch (dtype) {
     case DType::kFloat16:
       return from_float16(read<u16>(from));
     case DType::kBFloat16:
@@ -39,6 +49,24 @@ double read_head_value(const View& view, int sequence, int head) {
       return read<float>(from);
     default:
       return read<double>(from);
+  }
+}
+
+void write_real(DType dtype, char* to, double value) {
+  const u32 sign = std::signbit(value) ? 1 : 0;
+  const double size = std::abs(value);
+  const bool is_nan = std::isnan(value);
+  switch (dtype) {
+    case DType::kFloat8E4M3:
+      return write<unsigned char>(to, sign << 7 | (is_nan ? 0x7f : narrow_bits<3, 7>(size, 0x7e)));
+    case DType::kFloat16:
+      return write<u16>(to, sign << 15 | (is_nan ? 0x7e00 : narrow_bits<10, 15>(size, 0x7c00)));
+    case DType::kBFloat16:
+      return write<u16>(to, sign << 15 | (is_nan ? 0x7fc0 : narrow_bits<7, 127>(size, 0x7f80)));
+    case DType::kFloat32:
+      return write(to, static_cast<float>(value));
+    default:
+      return write(to, value);
   }
 }
 

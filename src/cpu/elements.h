@@ -27,6 +27,15 @@ T read(const char* from) {
   return value;
 }
 
+template <class T>
+void write(char* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+// Of any float type. Writing rounds to the nearest, and a float8 saturates.
+double read_real(DType dtype, const char* from);
+void write_real(DType dtype, char* to, double value);
+
 // A query's entry in a row statistic. One that was not given reads as 0, and ignores writes.
 template <class Real>
 Real read_statistic(const View& view, const Group& group, int token, int head) {
@@ -35,13 +44,18 @@ Real read_statistic(const View& view, const Group& group, int token, int head) {
 
 template <class Real>
 void write_statistic(const View& view, const Group& group, int token, int head, Real value) {
-  if (!view) return;
-  std::memcpy(address(view, group.sequence, group.queries.begin + token, head), &value,
-              sizeof value);
+  if (view) write(address(view, group.sequence, group.queries.begin + token, head), value);
 }
 
 // A head's ALiBi slope or sink, from any float type.
-double read_head_value(const View& view, int sequence, int head);
+inline double read_head_value(const View& view, int sequence, int head) {
+  return read_real(view.dtype, address(view, sequence, 0, head));
+}
+
+// What a group's stored keys or values must be multiplied by.
+inline double descale(const View& view, const Group& group) {
+  return view ? read_head_value(view, group.sequence, group.key_head) : 1;
+}
 
 // Fills the rows that belong to no sequence. Only a row statistic can take a value other than 0.
 void fill_padding(const View& view, const Layout& layout, int batch, int heads, int dim,

@@ -3,6 +3,7 @@
 #include <optional>
 #include <span>
 
+#include "cpu/cache.h"
 #include "cpu/dispatch.h"
 #include "cpu/panel.h"
 #include "cpu/prefetch.h"
@@ -13,11 +14,11 @@
 namespace tilewise::cpu {
 namespace {
 
-// Its q and o are [dim][query], or [query][dim] where the group has few rows.
+// Its q, qv and o are [dim][query], or [query][dim] where the group has few rows.
 template <class Real>
 struct ForwardPanel : Panel<Real> {
   SoftmaxLanes<Real> softmax;
-  Matrix<Real> q;
+  Matrix<Real> q, qv;
   Matrix<Real> o;
 };
 
@@ -35,8 +36,10 @@ class ForwardWorker {
                     schedule.max_panels()) {
     for (auto& panel : all_panels_) {
       panel.q = panel_matrix<Real>(scratch_, engine.words(problem.head_dim));
+      if (problem.qv) panel.qv = panel_matrix<Real>(scratch_, engine.words(problem.value_dim));
       panel.o = panel_matrix<Real>(scratch_, problem.value_dim);
     }
+    if (problem.qv) value_scores_ = panel_matrix<Real>(scratch_, engine.key_block);
   }
 
   void run() {
@@ -57,12 +60,14 @@ class ForwardWorker {
     const auto panels = all_panels_.first(tile.panels());
     for (int index = 0; auto& panel : panels) {
       start(panel, tile.group, tile.panel(index++));
-      panel.q.stride = panel.o.stride = kPanelRows;
+      panel.q.stride = panel.qv.stride = panel.o.stride = kPanelRows;
       pack_columns(engine_, queries_of(panel), staging_, panel.q);
+      if (problem_.qv) pack_columns(engine_, qv_of(panel), staging_, panel.qv);
       clear(panel.o, round_up(problem_.value_dim, kMaxLanes));
     }
 
     for (int block = 0; block < tile.blocks(engine_.key_block).count; ++block) {
+      queue_.checkpoint(engine_.enter);
       const Interval keys = widen(tile.keys_at(block, engine_.key_block), engine_.granule);
       k_.load(tile.group, keys);
       v_.load(tile.group, keys);
@@ -91,7 +96,7 @@ class ForwardWorker {
 
   void step(ForwardPanel<Real>& panel, Interval keys) {
     if (keys.empty()) return;
-    ScoreTile<Real> tile{scores_, keys.size(), panel.rows.count, static_cast<Real>(problem_.scale)};
+    ScoreTile<Real> tile{scores_, keys.size(), panel.rows.count, scale_of(panel)};
     engine_.multiply({.a = k_.rows_from(keys.begin),  // S^T = K Q^T
                       .b = panel.q,
                       .c = scores_,
@@ -99,6 +104,11 @@ class ForwardWorker {
                       .columns = tile.queries,
                       .depth = engine_.words(problem_.head_dim),
                       .upcoming = prefetcher_.upcoming()});
+    if (problem_.qv) {
+      engine_.multiply({v_.rows_from(keys.begin), panel.qv, value_scores_, tile.keys, tile.queries,
+                        engine_.words(problem_.value_dim)});
+      add_value_scores(panel, tile);
+    }
     panel.score(problem_, engine_, keys, tile);
     engine_.softmax(tile, tickets_.tile(panel, keys), panel.softmax);
     engine_.multiply({.a = v_.transposed_from(keys.begin),  // O^T = O^T diag(rescale) + V^T P^T
@@ -120,16 +130,18 @@ class ForwardWorker {
     for (Group group = task.tile.group; auto& panel : panels) {
       start(panel, group, task.tile.rows);
       panel.q.stride = round_up(problem_.head_dim, kMaxLanes);
-      panel.o.stride = round_up(problem_.value_dim, kMaxLanes);
+      panel.qv.stride = panel.o.stride = round_up(problem_.value_dim, kMaxLanes);
       plain.pack_rows(queries_of(panel), kFewRows, panel.q);
+      if (problem_.qv) plain.pack_rows(qv_of(panel), kFewRows, panel.qv);
       clear(panel.o, kFewRows);
-      ++group.key_head;
+      group.move_to(group.key_head + 1);
     }
 
     const Interval wanted = task.tile.keys;
     const int size = plain.key_block;
     const auto block_from = [&](int key) { return wanted.within({key, key + size}); };
     for (Interval keys = block_from(wanted.begin); !keys.empty(); keys = block_from(keys.end)) {
+      queue_.checkpoint(lease_ ? engine_.enter : nullptr);
       tickets_.draw(task.tile.group, keys);
       for (auto& panel : panels) {
         const bool is_last = &panel == &panels.back();
@@ -148,12 +160,31 @@ class ForwardWorker {
   void decode_step(ForwardPanel<Real>& panel, Interval keys, const Rows& next_keys) {
     const Kernels<Real>& plain = engine_.plain;
     const Rows values = v_in_place_.find(panel.group, keys);
-    ScoreTile<Real> tile{few_scores_, keys.size(), panel.rows.count,
-                         static_cast<Real>(problem_.scale)};
+    ScoreTile<Real> tile{few_scores_, keys.size(), panel.rows.count, scale_of(panel)};
     plain.few_scores(panel.q, k_in_place_.find(panel.group, keys), tile, values);
+    if (problem_.qv) {
+      plain.few_scores(panel.qv, values, {value_scores_, tile.keys, tile.queries}, {});
+      add_value_scores(panel, tile);
+    }
     panel.score(problem_, plain, keys, tile);
     plain.softmax(tile, tickets_.tile(panel, keys), panel.softmax);
     plain.few_outputs(tile, values, panel.softmax.rescale, panel.o, next_keys);
+  }
+
+  Real scale_of(const Panel<Real>& panel) const {
+    return static_cast<Real>(problem_.scale * descale(problem_.k_descale, panel.group));
+  }
+
+  // q . k + qv . v, where each cache has a descale of its own.
+  void add_value_scores(const Panel<Real>& panel, ScoreTile<Real>& tile) const {
+    const auto of_k = static_cast<Real>(descale(problem_.k_descale, panel.group));
+    const auto of_v = static_cast<Real>(descale(problem_.v_descale, panel.group));
+    for (int key = 0; key < tile.keys; ++key) {
+      Real* dots = tile.values[key];
+      std::transform(dots, dots + tile.queries, value_scores_[key], dots,
+                     [=](Real with_k, Real with_v) { return with_k * of_k + with_v * of_v; });
+    }
+    tile.scale = static_cast<Real>(problem_.scale);
   }
 
   void start(ForwardPanel<Real>& panel, const Group& group, RowRange rows) {
@@ -164,6 +195,10 @@ class ForwardWorker {
 
   Rows queries_of(const Panel<Real>& panel) {
     return finder_.queries(problem_.q, problem_.head_dim, panel.group, panel.rows);
+  }
+
+  Rows qv_of(const Panel<Real>& panel) {
+    return finder_.queries(problem_.qv, problem_.value_dim, panel.group, panel.rows);
   }
 
   // The lanes that no query uses pass through the softmax too, so they start as zeros.
@@ -184,11 +219,12 @@ class ForwardWorker {
   Prefetcher prefetcher_{problem_, engine_.key_block};
   Matrix<Real> scores_ = panel_matrix<Real>(scratch_, engine_.key_block);
   Matrix<Real> few_scores_ = take_few_scores();
+  Matrix<Real> value_scores_;
   Matrix<Real> staging_ =
       scratch_.matrix<Real>(kPanelRows, greater(problem_.head_dim, problem_.value_dim));
   KeyOperand<Real> k_{engine_, scratch_, problem_.k, problem_.head_dim, KeyOperand<Real>::kRows};
   KeyOperand<Real> v_{engine_, scratch_, problem_.v, problem_.value_dim,
-                      KeyOperand<Real>::kTransposed};
+                      problem_.qv ? KeyOperand<Real>::kBoth : KeyOperand<Real>::kTransposed};
   KeysInPlace<Real> k_in_place_{engine_, scratch_, problem_.k, problem_.head_dim};
   KeysInPlace<Real> v_in_place_{engine_, scratch_, problem_.v, problem_.value_dim};
   KeyTickets tickets_{problem_};
@@ -197,7 +233,9 @@ class ForwardWorker {
 
 template <class Real>
 void run_forward(const Problem& problem, const Engine<Real>& engine) {
-  const i64 panel_words = i64{kPanelRows} * (engine.words(problem.head_dim) + problem.value_dim);
+  const int qv_words = problem.qv ? engine.words(problem.value_dim) : 0;
+  const i64 panel_words =
+      i64{kPanelRows} * (engine.words(problem.head_dim) + qv_words + problem.value_dim);
   const ForwardSchedule schedule(problem, panels_in_cache(panel_words * i64{sizeof(Real)}));
   Scratch scratch;
   const Parts<Real> parts(scratch, schedule.parts(), problem.value_dim);
@@ -209,10 +247,18 @@ void run_forward(const Problem& problem, const Engine<Real>& engine) {
 }  // namespace
 
 void forward(const Problem& problem, const KernelSet& kernels) {
+  if (problem.appends()) append_to_cache(problem, kernels);
   fill_padding(problem.out, problem.queries, problem.batch, problem.heads, problem.value_dim);
   fill_padding(problem.lse, problem.queries, problem.batch, problem.heads, 1, -HUGE_VAL);
   fill_padding(problem.lse_residual, problem.queries, problem.batch, problem.heads, 1);
-  with_engine(kernels, problem.dtype, [&](const auto& engine) { run_forward(problem, engine); });
+  const auto run = [&](const Problem& ready) {
+    with_engine(kernels, ready.dtype, [&](const auto& engine) { run_forward(ready, engine); });
+  };
+  if (!problem.rotary) return run(problem);
+  Scratch scratch;
+  Problem rotated = problem;
+  rotated.q = rotate_queries(problem, kernels, scratch);
+  run(rotated);
 }
 
 }  // namespace tilewise::cpu

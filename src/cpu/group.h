@@ -23,21 +23,23 @@ struct RowRange {
 struct Group {
   int sequence = 0;
   int key_head = 0;
+  int first_head = 0;
   int heads = 0;
   Extent queries;
   Extent keys;
   Visibility visibility;
+  const Layout* key_layout = nullptr;
 
   static Group of(const Problem& problem, int sequence, int key_head) {
     const Extent queries = problem.queries.extent(sequence);
     const Extent keys = problem.keys.extent(sequence);
     const auto visibility = Visibility::of(problem.mask, queries.length, keys.length);
-    return {sequence, key_head, problem.group_size(), queries, keys, visibility};
+    const int heads = problem.group_size();
+    return {sequence, key_head, key_head * heads, heads, queries, keys, visibility, &problem.keys};
   }
 
   i64 rows() const { return i64{queries.length} * heads; }
   bool has_few_rows() const { return rows() <= kFewRows; }
-  int first_head() const { return key_head * heads; }
   Interval visible_keys() const { return visibility.keys_of_any({0, queries.length}); }
 
   // The index-th run of `size` rows. It is short or empty at the end.
@@ -51,13 +53,30 @@ struct Group {
             static_cast<int>((range.first + range.count - 1) / heads + 1)};
   }
 
+  void move_to(int other_key_head) {
+    key_head = other_key_head;
+    first_head = key_head * heads;
+  }
+
+  // Calls visit(slot of the first, how many) for each run of these keys that lies in one page.
+  template <class Visit>
+  void for_each_key_run(Interval wanted, Visit visit) const {
+    for (int key = wanted.begin; key < wanted.end;) {
+      const Slot slot = key_layout->slot(sequence, keys.begin + key);
+      const int room = key_layout->paged() ? key_layout->pages.size - slot.token : kMaxTokens;
+      const int count = lesser(wanted.end - key, room);
+      visit(slot, count);
+      key += count;
+    }
+  }
+
   // Calls visit(index in the range, token in the sequence, query head).
   template <class Visit>
   void for_each_row(RowRange range, Visit visit) const {
     auto token = static_cast<int>(range.first / heads);
     auto head = static_cast<int>(range.first % heads);
     for (int i = 0; i < range.count; ++i) {
-      visit(i, token, first_head() + head);
+      visit(i, token, first_head + head);
       if (++head == heads) {
         head = 0;
         ++token;
@@ -106,12 +125,15 @@ class RowFinder {
 
   // Keys past the sequence's end are left out.
   Rows keys(const View& view, int dim, const Group& group, Interval keys) {
-    const int count = keys.within({0, group.keys.length}).size();
-    if (count == 0) return {};
-    char* first = address(view, group.sequence, group.keys.begin + keys.begin, group.key_head);
+    keys = keys.within({0, group.keys.length});
+    if (keys.empty()) return {};
     const i64 step = view ? view.token_stride * size_of(view.dtype) : 0;
-    for (int i = 0; i < count; ++i) starts_[i] = first + i * step;
-    return {starts_.data(), count, dim, view.dim_stride, view.dtype};
+    char** next = starts_.data();
+    group.for_each_key_run(keys, [&](Slot slot, int count) {
+      char* first = address(view, slot.entry, slot.token, group.key_head);
+      for (int i = 0; i < count; ++i) *next++ = first + i * step;
+    });
+    return {starts_.data(), keys.size(), dim, view.dim_stride, view.dtype};
   }
 
   // Whole granules may reach keys that no query sees, and zero times NaN is NaN. So those at the

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "cpu/elements.h"
 #include "cpu/group.h"
 #include "cpu/scratch.h"
 
@@ -54,6 +55,36 @@ Matrix<Real> panel_matrix(Scratch& scratch, int rows) {
 template <class Real>
 void clear(Matrix<Real> matrix, int rows) {
   std::fill_n(matrix.data, rows * matrix.stride, Real{0});
+}
+
+// The kernels convert only the types that a call's q can have. Other rows go an element at a time.
+template <class Real>
+bool is_native(DType dtype) {
+  return statistics_type(dtype) == kRealType<Real> && dtype != DType::kFloat8E4M3;
+}
+
+template <class Real>
+void pack_any(const Kernels<Real>& plain, const Rows& rows, int count, Matrix<Real> packed) {
+  if (is_native<Real>(rows.dtype)) return plain.pack_rows(rows, count, packed);
+  const i64 step = rows.dim_stride * size_of(rows.dtype);
+  for (int row = 0; row < count; ++row) {
+    std::fill_n(packed[row], round_up(rows.dim, kMaxLanes), Real{0});
+    for (int i = 0; row < rows.count && i < rows.dim; ++i) {
+      packed[row][i] = static_cast<Real>(read_real(rows.dtype, rows.starts[row] + i * step));
+    }
+  }
+}
+
+template <class Real>
+void store_any(const Kernels<Real>& kernels, Matrix<Real> from, const Real* factors,
+               const Rows& rows) {
+  if (is_native<Real>(rows.dtype)) return kernels.store_rows(from, factors, rows);
+  const i64 step = rows.dim_stride * size_of(rows.dtype);
+  for (int row = 0; row < rows.count; ++row) {
+    for (int i = 0; i < rows.dim; ++i) {
+      write_real(rows.dtype, rows.starts[row] + i * step, from[row][i] * factors[row]);
+    }
+  }
 }
 
 // Queries to columns of words, by way of `staging`.

@@ -56,15 +56,15 @@ struct Panel {
   }
 
   // With only a positive scale to apply, that is left to the softmax, which saves a pass.
-  bool needs_transform(const Problem& problem, Interval keys) const {
+  bool needs_transform(const Problem& problem, Interval keys, Real scale) const {
     return !keys_of_all.contains(keys) || problem.alibi_slopes || problem.softcap > 0 ||
-           static_cast<Real>(problem.scale) <= 0;
+           !(scale > 0);
   }
 
   // From dot products with `keys` to scores.
   void score(const Problem& problem, const Kernels<Real>& kernels, Interval keys,
              ScoreTile<Real>& tile, Matrix<Real> cap_slopes = {}) const {
-    if (!needs_transform(problem, keys)) return;
+    if (!needs_transform(problem, keys, tile.scale)) return;
     kernels.transform(tile, {.lanes = &lanes,
                              .first_key = keys.begin,
                              .first_key_position = group.visibility.key_position(keys.begin),

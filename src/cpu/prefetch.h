@@ -29,10 +29,11 @@ class Prefetcher {
 
   void add_keys(const Tile& tile, int block) {
     const Group& group = tile.group;
-    const Interval keys = tile.keys_at(block, key_block_);
-    const Extent tokens{group.keys.begin + keys.begin, keys.size()};
-    add(problem_.k, problem_.head_dim, group.sequence, tokens, group.key_head);
-    add(problem_.v, problem_.value_dim, group.sequence, tokens, group.key_head);
+    group.for_each_key_run(tile.keys_at(block, key_block_), [&](Slot slot, int count) {
+      add(problem_.k, problem_.head_dim, slot.entry, {slot.token, count}, group.key_head);
+      if (problem_.v_within_k) return;
+      add(problem_.v, problem_.value_dim, slot.entry, {slot.token, count}, group.key_head);
+    });
   }
 
   void add_queries(const View& view, int dim, const Tile& tile) {
@@ -40,7 +41,7 @@ class Prefetcher {
     const Interval span = group.tokens_of(tile.rows);
     const Extent tokens{group.queries.begin + span.begin, span.size()};
     for (int head = 0; head < group.heads && !full(); ++head) {
-      add(view, dim, group.sequence, tokens, group.first_head() + head);
+      add(view, dim, group.sequence, tokens, group.first_head + head);
     }
   }
 
@@ -56,7 +57,7 @@ class Prefetcher {
 
   const Problem& problem_;
   int key_block_;
-  std::array<Upcoming::Run, 48> runs_;
+  std::array<Upcoming::Run, kMaxKeyBlock + 48> runs_;  // A page can be a single key.
   Upcoming upcoming_ = {runs_.data(), runs_.data()};
 };
 

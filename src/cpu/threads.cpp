@@ -9,6 +9,8 @@
 #include <utility>
 #include <vector>
 
+#include "cpu/cpu.h"
+
 #ifdef __x86_64__
 #include <xmmintrin.h>
 #else
@@ -26,29 +28,30 @@ thread_local bool lost_its_pool = false;
 
 // On x86, results too small to be normal also become zero: each would cost some hundred cycles,
 // and the far tail of a softmax is full of them.
-class FloatingPointModes {
- public:
-  FloatingPointModes(const FloatingPointModes&) = delete;
-  FloatingPointModes& operator=(const FloatingPointModes&) = delete;
 #ifdef __x86_64__
-  FloatingPointModes() { _mm_setcsr(_MM_MASK_MASK | _MM_ROUND_NEAREST | _MM_FLUSH_ZERO_ON); }
-  ~FloatingPointModes() { _mm_setcsr(saved_); }
-
- private:
-  unsigned saved_ = _mm_getcsr();
+using Modes = unsigned;
+Modes current_modes() { return _mm_getcsr(); }
+void set_modes(Modes modes) { _mm_setcsr(modes); }
+void set_own_modes() { set_modes(_MM_MASK_MASK | _MM_ROUND_NEAREST | _MM_FLUSH_ZERO_ON); }
 #else
-  FloatingPointModes() {
-    std::fegetenv(&saved_);
-    std::fesetenv(FE_DFL_ENV);
-  }
-  ~FloatingPointModes() { std::fesetenv(&saved_); }
-
- private:
-  std::fenv_t saved_ = {};
+using Modes = std::fenv_t;
+Modes current_modes() {
+  Modes modes;
+  std::fegetenv(&modes);
+  return modes;
+}
+void set_modes(const Modes& modes) { std::fesetenv(&modes); }
+void set_own_modes() { std::fesetenv(FE_DFL_ENV); }
 #endif
-};
+
+std::atomic<void (*)()> interrupt_check = nullptr;
+
+// Ends a thread's work once another's has failed. The caller gets the other's exception.
+struct Abandoned : std::exception {};
 
 }  // namespace
+
+void set_interrupt_check(void (*check)()) { interrupt_check = check; }
 
 int max_threads() { return omp_in_parallel() != 0 ? 1 : omp_get_max_threads(); }
 
@@ -66,6 +69,7 @@ struct TaskQueue::Shared {
   i64 tasks;
   Deal deal;
   std::vector<Hand> hands;
+  Modes callers_modes = current_modes();
   std::atomic<bool> failed = false;
 };
 
@@ -111,6 +115,23 @@ void TaskQueue::wait_for(const Progress& progress, int value) const {
   }
 }
 
+void TaskQueue::checkpoint(void (*resume)()) {
+  constexpr u32 kCheckpointsPerLook = 16;
+  constexpr std::chrono::milliseconds kPeriod(50);
+  if (++checkpoints_ % kCheckpointsPerLook != 0) return;
+  if (shared_.failed) throw Abandoned();
+  const auto check = interrupt_check.load();
+  if (thread_ != 0 || check == nullptr) return;
+  const auto now = std::chrono::steady_clock::now();
+  if (!next_check_) next_check_ = now + kPeriod;
+  if (now < *next_check_) return;
+  set_modes(shared_.callers_modes);
+  check();
+  set_own_modes();
+  if (resume != nullptr) resume();
+  next_check_ = std::chrono::steady_clock::now() + kPeriod;
+}
+
 void run_workers(int threads, i64 tasks, Deal deal, const std::function<void(TaskQueue&)>& worker) {
   if (tasks == 0) return;
   const auto wanted = static_cast<int>(lesser<i64>(threads, tasks));
@@ -118,13 +139,15 @@ void run_workers(int threads, i64 tasks, Deal deal, const std::function<void(Tas
   std::exception_ptr failure;
   const auto work = [&](int thread, int team) noexcept {
     if (thread >= wanted) return;
-    const FloatingPointModes modes;
+    const Modes modes = current_modes();
+    set_own_modes();
     try {
       TaskQueue queue(shared, thread, lesser(wanted, team));
       worker(queue);
     } catch (...) {
       if (!shared.failed.exchange(true)) failure = std::current_exception();
     }
+    set_modes(modes);
   };
 
   // The team is always the whole pool: OpenMP ends the threads that a smaller one leaves out.

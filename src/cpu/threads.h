@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <functional>
 #include <optional>
 
@@ -42,6 +43,9 @@ class TaskQueue {
   std::optional<i64> peek() const;
   // Gives up if any thread has thrown: the call's results are void then.
   void wait_for(const Progress& progress, int value) const;
+  // For the pauses in a long task. Throws if the call is interrupted, or another thread has thrown.
+  // An interrupt check can run any code, so `resume`, if given, sets up the processor again.
+  void checkpoint(void (*resume)() = nullptr);
 
  private:
   std::optional<i64> dealt(int thread, i64 place) const;
@@ -51,6 +55,8 @@ class TaskQueue {
   int threads_;
   int emptied_ = 0;  // Hands, from its own on.
   bool started_ = false;
+  u32 checkpoints_ = 0;
+  std::optional<std::chrono::steady_clock::time_point> next_check_;
 };
 
 // Runs `worker` on up to `threads` threads, to do `tasks` tasks, and then rethrows the first

@@ -11,22 +11,11 @@ inline void refuse_if(bool used, const char* feature) {
 }
 
 inline void refuse_unbuilt(const Problem& problem) {
-  refuse_if(problem.keys.paged(), "a page table");
-  refuse_if(static_cast<bool>(problem.keys.entries), "cache entries");
-  refuse_if(static_cast<bool>(problem.keys.left_padding), "left padding");
-  refuse_if(problem.appends(), "appending to a cache");
-  refuse_if(static_cast<bool>(problem.rotary), "rotary embedding");
-  refuse_if(static_cast<bool>(problem.qv), "qv");
-  refuse_if(problem.head_dim > kMaxHeadDim, "head sizes above 512");
-  refuse_if(problem.key_dtype != problem.dtype, "a float8 cache");
-  refuse_if(problem.batch_invariant, "batch_invariant");
-
   refuse_if(static_cast<bool>(problem.mask_tensor), "a mask tensor");
   refuse_if(static_cast<bool>(problem.bias), "a bias");
   refuse_if(static_cast<bool>(problem.block_mask), "a block mask");
   refuse_if(problem.has_mask_function(), "a mask function");
   refuse_if(problem.has_score_function(), "a score function");
-  refuse_if(problem.key_splits > 0, "key_splits");
 }
 
 }  // namespace tilewise::cpu

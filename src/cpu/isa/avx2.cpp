@@ -11,6 +11,9 @@ struct Floats : Vectors<Floats, float, 32> {
   static Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
   static Vec min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
   static Bits widen(Halves x) { return as<Bits>(_mm256_cvtepu16_epi32(as<__m128i>(x))); }
+  static Halves extend_sign(Bytes x) {
+    return as<Halves>(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(as<i64>(x))));
+  }
   static Vec from_float16(Halves x) { return _mm256_cvtph_ps(as<__m128i>(x)); }
   static Halves to_float16(Vec x) {
     return as<Halves>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));

@@ -28,6 +28,9 @@ struct Avx512Floats : Vectors<V, float, 64> {
   static Bits widen(Halves x) {
     return V::template as<Bits>(_mm512_cvtepu16_epi32(V::template as<__m256i>(x)));
   }
+  static Halves extend_sign(VectorOf<signed char, 16>::Type x) {
+    return V::template as<Halves>(_mm256_cvtepi8_epi16(V::template as<__m128i>(x)));
+  }
   // One shuffle, where widening and shifting would take two instructions.
   static Vec from_bfloat16(Halves x) {
     constexpr Bits kLane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};

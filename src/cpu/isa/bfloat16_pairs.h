@@ -41,37 +41,49 @@ struct Bfloat16Pairs : Avx512Floats<V> {
   }
 };
 
-template <class V>
-void pack_paired_rows(const Rows& source, int count, Matrix<float> packed) {
-  const Rows rows = source;
-  const int width = round_up(rows.dim, 2 * kMaxLanes);
-  for (int row = 0; row < count; ++row) {
-    float* to = packed[row];
-    Element<V, DType::kBFloat16>::read(rows, row, width,
-                                       [=](int column, auto x) { V::store(to + column / 2, x); });
+// Calls visit(element, what gives its bfloat16 bits). Every float8 is a bfloat16 too.
+template <class V, class Visit>
+TILEWISE_INLINE void with_paired_element(DType dtype, Visit visit) {
+  if (dtype == DType::kFloat8E4M3) {
+    visit(Element<V, DType::kFloat8E4M3>{}, [](auto x) {
+      return V::template as<typename V::Halves>(_mm512_cvtneps_pbh(V::from_float8(x)));
+    });
+  } else {
+    visit(Element<V, DType::kBFloat16>{}, [](auto x) { return x; });
   }
 }
 
 template <class V>
-void pack_paired_interleaved(const Rows& rows, int count, Matrix<float> packed) {
-  using E = Element<V, DType::kBFloat16>;
-  const int dim = rows.dim;
-  for (int row = 0; row < count; row += 2) {
-    const auto zip = [to = packed[row / 2]](int column, auto even, auto odd) {
-      V::store(to + column, V::widen(even) | V::widen(odd) << 16);
-    };
-    int column = 0;
-    if (row + 1 < rows.count) {
-      const char* even = rows.starts[row];
-      const char* odd = rows.starts[row + 1];
-      for (const int whole = E::whole_columns(rows); column < whole; column += V::kLanes) {
-        zip(column, E::load(even, column), E::load(odd, column));
+void pack_paired_rows(const Rows& source, int count, Matrix<float> packed) {
+  with_paired_element<V>(source.dtype, [=, rows = source]<class E>(E, auto bits) {
+    const int width = round_up(rows.dim, 2 * kMaxLanes);
+    for (int row = 0; row < count; ++row) {
+      float* to = packed[row];
+      E::read(rows, row, width, [=](int column, auto x) { V::store(to + column / 2, bits(x)); });
+    }
+  });
+}
+
+template <class V>
+void pack_paired_interleaved(const Rows& source, int count, Matrix<float> packed) {
+  with_paired_element<V>(source.dtype, [=, rows = source]<class E>(E, auto bits) {
+    for (int row = 0; row < count; row += 2) {
+      const auto zip = [bits, to = packed[row / 2]](int column, auto even, auto odd) {
+        V::store(to + column, V::widen(bits(even)) | V::widen(bits(odd)) << 16);
+      };
+      int column = 0;
+      if (row + 1 < rows.count) {
+        const char* even = rows.starts[row];
+        const char* odd = rows.starts[row + 1];
+        for (const int whole = E::whole_columns(rows); column < whole; column += V::kLanes) {
+          zip(column, E::load(even, column), E::load(odd, column));
+        }
+      }
+      for (; column < rows.dim; column += V::kLanes) {
+        zip(column, E::gather(rows, row, column), E::gather(rows, row + 1, column));
       }
     }
-    for (; column < dim; column += V::kLanes) {
-      zip(column, E::gather(rows, row, column), E::gather(rows, row + 1, column));
-    }
-  }
+  });
 }
 
 // The AVX-512 kernels, with bfloat16 operands left in pairs. The caller supplies the product.

@@ -124,7 +124,7 @@ TILEWISE_INLINE void for_query_groups(int queries, const Rows& upcoming, Visit v
 template <class V>
 void few_scores(Matrix<typename V::Real> queries, const Rows& keys,
                 const ScoreTile<typename V::Real>& tile, const Rows& upcoming) {
-  with_element<V>(keys.dtype, [&]<class E>(E) {
+  with_key_element<V>(keys.dtype, [&]<class E>(E) {
     for_query_groups<V>(tile.queries, upcoming, [&](int first, auto count, const Rows& fetch) {
       dot_queries<V, E, decltype(count)::value>(queries.from(first), keys,
                                                 tile.values.from(0, first), fetch);
@@ -136,7 +136,7 @@ template <class V>
 void few_outputs(const ScoreTile<typename V::Real>& weights, const Rows& values,
                  const typename V::Real* rescale, Matrix<typename V::Real> outputs,
                  const Rows& upcoming) {
-  with_element<V>(values.dtype, [&]<class E>(E) {
+  with_key_element<V>(values.dtype, [&]<class E>(E) {
     for_query_groups<V>(weights.queries, upcoming, [&](int first, auto count, const Rows& fetch) {
       weigh_values<V, E, decltype(count)::value>(weights.values.from(0, first), values,
                                                  rescale + first, outputs.from(first), fetch);

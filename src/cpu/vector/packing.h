@@ -11,13 +11,16 @@ template <class V, DType kDType>
 struct Element {
   using Vec = typename V::Vec;
   static constexpr i64 kBytes = size_of(kDType);
-  using Stored = std::conditional_t<kBytes == 2, typename V::Halves, Vec>;
+  using Stored = std::conditional_t<kBytes == 1, typename V::Bytes,
+                                    std::conditional_t<kBytes == 2, typename V::Halves, Vec>>;
 
   TILEWISE_INLINE static Vec decode(Stored x) {
     if constexpr (kDType == DType::kBFloat16) {
       return V::from_bfloat16(x);
     } else if constexpr (kDType == DType::kFloat16) {
       return V::from_float16(x);
+    } else if constexpr (kDType == DType::kFloat8E4M3) {
+      return V::from_float8(x);
     } else {
       return x;
     }
@@ -93,10 +96,19 @@ TILEWISE_INLINE void with_element(DType dtype, Visit visit) {
   }
 }
 
+// The same for keys and values, which may also be float8.
+template <class V, class Visit>
+TILEWISE_INLINE void with_key_element(DType dtype, Visit visit) {
+  if constexpr (sizeof(typename V::Real) == 4) {
+    if (dtype == DType::kFloat8E4M3) return visit(Element<V, DType::kFloat8E4M3>{});
+  }
+  with_element<V>(dtype, visit);
+}
+
 template <class V>
 void pack_rows(const Rows& rows, int count, Matrix<typename V::Real> packed) {
   const int width = round_up(rows.dim, kMaxLanes);
-  with_element<V>(rows.dtype, [=]<class E>(E) {
+  with_key_element<V>(rows.dtype, [=]<class E>(E) {
     for (int row = 0; row < count; ++row) {
       auto* to = packed[row];
       E::read(rows, row, width, [=](int column, auto x) { V::store(to + column, E::decode(x)); });

@@ -46,6 +46,7 @@ struct Vectors {
   using Ints = typename VectorOf<int, kLanes>::Type;
   using Bits = typename VectorOf<u32, kLanes>::Type;
   using Halves = typename VectorOf<u16, kLanes>::Type;
+  using Bytes = typename VectorOf<signed char, kLanes>::Type;
 
   template <class T = Vec>
   TILEWISE_INLINE static T load(const void* from) {
@@ -103,6 +104,7 @@ struct Vectors {
   TILEWISE_INLINE static void store_along(Real* row, int column, Vec x) { store(row + column, x); }
 
   TILEWISE_INLINE static Bits widen(Halves x) { return __builtin_convertvector(x, Bits); }
+  TILEWISE_INLINE static Halves extend_sign(Bytes x) { return __builtin_convertvector(x, Halves); }
   TILEWISE_INLINE static Halves narrow(Bits x) { return __builtin_convertvector(x, Halves); }
 
   TILEWISE_INLINE static Vec from_bfloat16(Halves x) { return as<Vec>(V::widen(x) << 16); }
@@ -111,6 +113,12 @@ struct Vectors {
     const Bits nearest_even = bits + 0x7fff + (bits >> 16 & 1);
     const auto is_nan = (bits & 0x7fffffff) > 0x7f800000;
     return V::narrow((is_nan ? bits | 0x400000 : nearest_even) >> 16);
+  }
+
+  // Moved into a float16, the bits are worth 2^-8 of their value. Only NaN carries out of them.
+  TILEWISE_INLINE static Vec from_float8(Bytes x) {
+    const Halves bits = V::extend_sign(x) << 7 & 0xbf80;
+    return V::from_float16(bits | ((bits + 0x80) & 0x4000)) * 256;
   }
 
   TILEWISE_INLINE static Vec from_float16(Halves x) {
