@@ -110,6 +110,85 @@ TEST_F(CInterface, TurnsErrorsIntoStatuses) {
   EXPECT_EQ(tilewise_attention(nullptr), TILEWISE_VALUE_ERROR);
 }
 
+TEST_F(CInterface, PassesACacheOn) {
+  inputs = {share(call.q, {14, 2, 4}), share(call.k, {7, 5, 1, 4}), share(call.v, {7, 5, 1, 4}),
+            share(call.qv, {14, 2, 4})};
+  call.key_offsets = {};
+  options.keys = {.lengths = share_indices(call.key_lengths, {6, 3})};
+  const std::array pages{4, 0, 2, 6, 1, 5};
+  const std::array<std::int64_t, 2> shape{2, 3};
+  call.page_table = tilewise_contiguous(pages.data(), TILEWISE_INT32, 2, shape.data());
+  options.cache = {share_indices(call.cache_entries, {1, 0}),
+                   share_indices(call.left_padding, {2, 1}),
+                   Tensor::contiguous(pages.data(), DType::kInt32, {2, 3})};
+  options.append = {share(call.new_k, {5, 1, 4}), share(call.new_v, {5, 1, 4}),
+                    share_indices(call.new_offsets, {0, 2, 5})};
+  options.rotary = {share(call.rotary_cos, {20, 2}), share(call.rotary_sin, {20, 2}), true,
+                    share_indices(call.rotary_positions, {3, 9}), false};
+  call.rotary_interleaved = call.rotary_queries_stay = 1;
+  attention(inputs, outputs, options);
+  ASSERT_EQ(tilewise_attention(&call), TILEWISE_OK) << tilewise_last_error();
+  EXPECT_EQ(c_memory, cpp_memory);
+}
+
+TEST_F(CInterface, PassesMasksAndFunctionsOn) {
+  call = {};
+  call.size = sizeof call;
+  inputs = {share(call.q, {1, 4, 2, 3}), share(call.k, {1, 6, 1, 3}), share(call.v, {1, 6, 1, 3})};
+  outputs = {share(call.out, {1, 4, 2, 3}), share(call.lse, {1, 2, 4})};
+  options = {.bias = share(call.bias, {4, 6}),
+             .block_mask = {.block_keys = call.block_keys = 2,
+                            .partial = {share_indices(call.partial_counts, {2}),
+                                        share_indices(call.partial_indices, {2, 0})}}};
+
+  tilewise_tensor table;
+  tilewise_tensor grad_table;
+  const std::array captured{share(table, {6})};
+  const std::array grad_captured{share(grad_table, {6})};
+  const std::array<tilewise_node, 4> nodes{{{"score", 0, {}, 0, 0},
+                                            {"key", 0, {}, 0, 0},
+                                            {"gather", 1, {1}, 0, 0},
+                                            {"multiply", 2, {0, 2}, 0, 0}}};
+  const tilewise_graph c_graph{nodes.data(), nodes.size(), &table, 1, 3, -1};
+  tilewise_functions* functions = nullptr;
+  ASSERT_EQ(tilewise_functions_create(&c_graph, &functions), TILEWISE_OK);
+  call.functions = functions;
+  call.captured_tensors = &table;
+  call.grad_captured = &grad_table;
+  call.captured_tensor_count = 1;
+  Graph graph{.tensors = {{DType::kFloat32, 1}}};
+  graph.score =
+      graph.add(Op::kMultiply, {graph.add(Op::kScore), graph.gather(0, {graph.add(Op::kKey)})});
+  options.functions = Functions(graph);
+  options.captured = {captured};
+
+  const OutputGradients given{share(call.grad_out, {1, 4, 2, 3})};
+  const InputGradients gradients{.q = share(call.grad_q, {1, 4, 2, 3}),
+                                 .k = share(call.grad_k, {1, 6, 1, 3}),
+                                 .v = share(call.grad_v, {1, 6, 1, 3}),
+                                 .bias = share(call.grad_bias, {4, 6}),
+                                 .captured = grad_captured};
+  attention(inputs, outputs, options);
+  attention_backward(inputs, outputs, given, gradients, options);
+  EXPECT_EQ(tilewise_attention(&call), TILEWISE_OK) << tilewise_last_error();
+  EXPECT_EQ(tilewise_attention_backward(&call), TILEWISE_OK) << tilewise_last_error();
+  tilewise_functions_destroy(functions);
+  EXPECT_EQ(c_memory, cpp_memory);
+}
+
+TEST_F(CInterface, Merges) {
+  const Partials parts{share(call.q, {3, 14, 2, 4}), share(call.k, {3, 2, 14})};
+  merge(parts, {outputs.out, outputs.lse});
+  ASSERT_EQ(tilewise_merge(&call.q, &call.k, &call.out, &call.lse, nullptr), TILEWISE_OK);
+  EXPECT_EQ(c_memory, cpp_memory);
+}
+
+TEST_F(CInterface, ReadsNothingPastAnOlderCall) {
+  call.size = offsetof(tilewise_call, qv);
+  call.key_splits = -1;
+  EXPECT_EQ(tilewise_attention(&call), TILEWISE_OK);
+}
+
 TEST_F(CInterface, RunsANewerCallUnlessItUsesTheNewFields) {
   struct {
     tilewise_call known;
