@@ -177,7 +177,7 @@ TEST_F(CInterface, PassesMasksAndFunctionsOn) {
 }
 
 TEST_F(CInterface, Merges) {
-  const Partials parts{share(call.q, {3, 14, 2, 4}), share(call.k, {3, 2, 14})};
+  const Partials parts{share(call.q, {2, 14, 2, 4}), share(call.k, {2, 2, 14})};
   merge(parts, {outputs.out, outputs.lse});
   ASSERT_EQ(tilewise_merge(&call.q, &call.k, &call.out, &call.lse, nullptr), TILEWISE_OK);
   EXPECT_EQ(c_memory, cpp_memory);

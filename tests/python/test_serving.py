@@ -261,7 +261,7 @@ def test_there_is_no_backward():
     call.check(out.detach())
     with pytest.raises(NotImplementedError, match="no backward with page_table"):
         out.sum().backward()
-    with pytest.raises(NotImplementedError, match="no backward with page_table"):
+    with pytest.raises(NotImplementedError, match="no backward with new_k, new_v, page_table"):
         tilewise.attention_backward(out, q, k, v, out, out, **call.keywords)
 
 
