@@ -6,7 +6,7 @@ target_sources(tilewise PRIVATE ${cpu_sources})
 
 # Micro-kernels are optimised in every build type, so that what they share with the rest of the
 # library is inlined and no copy of it needs their instructions. They fuse only where they say so.
-set(TILEWISE_KERNEL_FLAGS -O2 -ffp-contract=off -Wno-psabi
+set(TILEWISE_KERNEL_FLAGS -O2 -ffp-contract=off -fno-math-errno -fno-trapping-math -Wno-psabi
     # GCC 12 warns about the undefined operands inside its own intrinsics.
     $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized>)
 function(add_instruction_set name)

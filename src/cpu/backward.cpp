@@ -7,23 +7,23 @@
 #include <atomic>
 #include <numeric>
 #include <span>
+#include <utility>
 #include <vector>
 
+#include "cpu/captured_gradients.h"
 #include "cpu/dispatch.h"
-#include "cpu/panel.h"
 #include "cpu/prefetch.h"
 #include "cpu/schedule.h"
+#include "cpu/score_gradients.h"
 #include "cpu/threads.h"
 
 namespace tilewise::cpu {
 namespace {
 
 template <class Real>
-struct BackwardPanel : Panel<Real> {
-  GradientLanes<Real> statistics;
-  Matrix<Real> q_columns, grad_out_columns;  // [word along dim][query]
-  Matrix<Real> q_rows, grad_out_rows;        // [word along queries][dim]
-  Matrix<Real> grad_q;                       // [dim][query]
+struct BackwardPanel : GradientPanel<Real> {
+  Matrix<Real> q_rows, grad_out_rows;  // [word along queries][dim]
+  Matrix<Real> grad_q;                 // [dim][query]
 };
 
 // One group's dK and dV while they are summed, before the scale and dropout's scale.
@@ -67,23 +67,28 @@ template <class Real>
 class BackwardWorker {
  public:
   BackwardWorker(const BackwardProblem& problem, const Engine<Real>& engine, const View& sink_terms,
-                 const BackwardSchedule& schedule, TaskQueue& queue)
+                 const BackwardSchedule& schedule, MaskMemo& memo, TaskQueue& queue)
       : problem_(problem),
         engine_(engine),
         sink_terms_(sink_terms),
         schedule_(schedule),
         queue_(queue),
         all_panels_(scratch_.take<BackwardPanel<Real>>(schedule.max_panels()),
-                    schedule.max_panels()) {
+                    schedule.max_panels()),
+        gradients_(problem, engine, ScoreGradients<Real>::kDots, memo, scratch_) {
     for (auto& panel : all_panels_) {
-      panel.q_columns = panel_matrix<Real>(scratch_, engine.words(problem.head_dim));
-      panel.grad_out_columns = panel_matrix<Real>(scratch_, engine.words(problem.value_dim));
+      gradients_.equip(panel);
       panel.q_rows = scratch_.matrix<Real>(engine.words(kPanelRows), problem.head_dim);
       panel.grad_out_rows = scratch_.matrix<Real>(engine.words(kPanelRows), problem.value_dim);
       panel.grad_q = panel_matrix<Real>(scratch_, problem.head_dim);
     }
-    if (problem.softcap > 0) cap_slopes_ = panel_matrix<Real>(scratch_, engine.key_block);
-    if (engine.per_word > 1) grad_scores_right_ = panel_matrix<Real>(scratch_, engine.key_block);
+    if (!problem.has_score_function()) return;
+    const bool scatters = !problem.captured_gradients.empty();
+    gradients_.use_function(scatters ? problem.functions->gradients : problem.functions->slope,
+                            [&](Interpreter<Real>& function) {
+                              if (scatters)
+                                captured_.attach(problem, function, engine.key_block, scratch_);
+                            });
   }
 
   void run(std::span<SharedGroup<Real>> shared) {
@@ -95,6 +100,7 @@ class BackwardWorker {
         run_shared(task, shared[task.shared]);
       }
     }
+    captured_.finish();
   }
 
  private:
@@ -129,15 +135,18 @@ class BackwardWorker {
     for (int block = 0; block < tile.blocks(size).count; ++block) {
       queue_.checkpoint(engine_.enter);
       const Interval keys = widen(tile.keys_at(block, size), engine_.granule);
-      k_.load(group, keys);
-      v_.load(group, keys);
-      tickets_.draw(group, keys);
-      look_ahead(task, index, block);
-      turn.wait_for(round_up(keys.end, size));
+      bool loaded = false;
       for (auto& panel : panels) {
-        step(panel, widen(keys.within(panel.keys_of_any), engine_.granule), sums);
+        const Interval seen = gradients_.visible(panel, keys);
+        if (seen.empty()) continue;
+        if (!std::exchange(loaded, true)) {
+          gradients_.load(group, keys);
+          look_ahead(task, index, block);
+          turn.wait_for(round_up(keys.end, size));
+        }
+        step(panel, seen, sums);
       }
-      turn.pass(round_up(keys.end, size));
+      turn.skip_to(round_up(keys.end, size));
     }
     turn.skip_to(round_up(tile.keys.end, size));
     for (const auto& panel : panels) store_grad_q(panel);
@@ -162,25 +171,13 @@ class BackwardWorker {
   }
 
   void step(BackwardPanel<Real>& panel, Interval keys, const KeySums<Real>& sums) {
-    if (keys.empty()) return;
     const int count = keys.size();
     const int queries = engine_.padded(panel.rows.count);
     const int dim = problem_.head_dim;
-    const int value_dim = problem_.value_dim;
-
-    // S^T = K Q^T and dP^T = V dO^T
-    ScoreTile<Real> tile{scores_, count, queries, static_cast<Real>(problem_.scale)};
-    engine_.multiply(
-        {k_.rows_from(keys.begin), panel.q_columns, scores_, count, queries, engine_.words(dim)});
-    if (panel.group.has_few_rows()) redo_as_the_forward_did(panel, keys);
-    panel.score(problem_, engine_, keys, tile, cap_slopes_);
-    engine_.multiply({v_.rows_from(keys.begin), panel.grad_out_columns, grad_weights_, count,
-                      queries, engine_.words(value_dim)});
-
-    engine_.gradients({tile, grad_weights_, cap_slopes_, &panel.statistics, grad_scores_right_},
-                      tickets_.tile(panel, keys));
-    const LeftOperand<Real> weights{scores_.data, scores_.stride};
-    const LeftOperand<Real> grad_scores{grad_weights_.data, grad_weights_.stride};
+    gradients_.compute(
+        panel, keys,
+        problem_.bias ? prefetcher_.before_scores(panel.group, panel.rows, keys) : nullptr);
+    captured_.add(gradients_.grad_new_scores(), count, panel.rows.count);
 
     // dV += P^T dO,  dK += dS^T Q  and  dQ^T += K^T dS^T
     const auto add = [&](LeftOperand<Real> a, Matrix<Real> b, Matrix<Real> c, int rows, int columns,
@@ -188,74 +185,41 @@ class BackwardWorker {
       engine_.multiply({a, b, c, rows, columns, engine_.words(depth), /*accumulate=*/true,
                         /*rescale=*/nullptr, prefetcher_.upcoming()});
     };
-    add(weights, panel.grad_out_rows, sums.v.from(keys.begin), count, value_dim, queries);
-    add(grad_scores, panel.q_rows, sums.k.from(keys.begin), count, dim, queries);
-    add(k_.transposed_from(keys.begin), grad_scores_right_, panel.grad_q, dim, queries, count);
-  }
-
-  // The forward sums the dot products of few rows in another order. A huge score that differs from
-  // the forward's in its last place would get a weight of zero or infinity.
-  void redo_as_the_forward_did(const Panel<Real>& panel, Interval keys) {
-    const Kernels<Real>& plain = engine_.plain;
-    plain.pack_rows(rows_of(problem_.q, problem_.head_dim, panel), kFewRows, staging_);
-    plain.few_scores(staging_, k_in_place_.find(panel.group, keys),
-                     {scores_, keys.size(), panel.rows.count}, {});
+    add(gradients_.weights(), panel.grad_out_rows, sums.v.from(keys.begin), count,
+        problem_.value_dim, queries);
+    add(gradients_.grad_scores(), panel.q_rows, sums.k.from(keys.begin), count, dim, queries);
+    add(gradients_.k().transposed_from(keys.begin), gradients_.grad_scores_right(), panel.grad_q,
+        dim, queries, count);
   }
 
   void start(BackwardPanel<Real>& panel, const Group& group, RowRange range) {
-    panel.assign(problem_, group, range);
-    const auto pack = [&](const View& view, int dim, Matrix<Real> columns, Matrix<Real> rows) {
-      const Rows source = rows_of(view, dim, panel);
-      pack_columns(engine_, source, staging_, columns);
-      engine_.pack_interleaved(source, engine_.padded(range.count), rows);
+    gradients_.start(panel, group, range);
+    const auto pack = [&](const View& view, int dim, Matrix<Real> rows) {
+      engine_.pack_interleaved(gradients_.rows_of(view, dim, panel), engine_.padded(range.count),
+                               rows);
     };
-    pack(problem_.q, problem_.head_dim, panel.q_columns, panel.q_rows);
-    pack(problem_.grad_out, problem_.value_dim, panel.grad_out_columns, panel.grad_out_rows);
+    pack(problem_.q, problem_.head_dim, panel.q_rows);
+    pack(problem_.grad_out, problem_.value_dim, panel.grad_out_rows);
     clear(panel.grad_q, round_up(problem_.head_dim, kMaxLanes));
-    load_statistics(panel);
+    if (problem_.delta || sink_terms_) write_statistics(panel);
   }
 
-  // delta = rowsum(dO * O) - dLSE. The sum is the diagonal of O dO^T, taken by the product that
-  // makes dP, so that the two cancel exactly in a row that gives all its weight to one key.
-  void load_statistics(BackwardPanel<Real>& panel) {
-    const int count = round_up(panel.rows.count, kMaxLanes);
-    engine_.pack_rows(rows_of(problem_.out, problem_.value_dim, panel), count, staging_);
-    for (int i = 0; i < count; i += kMaxLanes) {
-      engine_.multiply({{staging_[i], staging_.stride},
-                        panel.grad_out_columns.from(0, i),
-                        scores_.from(i, i),
-                        kMaxLanes,
-                        kMaxLanes,
-                        engine_.words(problem_.value_dim)});
-    }
-
-    constexpr Real kInfinity = ScalarMath<Real>::kInfinity;
-    const Group& group = panel.group;
-    GradientLanes<Real>& lanes = panel.statistics;
-    lanes = {};
-    std::ranges::fill(lanes.lse, kInfinity);
-    group.for_each_row(panel.rows, [&](int i, int token, int head) {
-      const Real delta =
-          scores_[i][i] - read_statistic<Real>(problem_.grad_lse, group, token, head);
-      write_statistic(problem_.delta, group, token, head, delta);
-      // A row with no weights passes nothing on, not even the NaN that a merge makes of its dLSE.
-      const auto lse = read_statistic<Real>(problem_.lse, group, token, head);
-      if (lse == -kInfinity) return;
-      const auto residual = read_statistic<Real>(problem_.lse_residual, group, token, head);
-      lanes.lse[i] = lse;
-      lanes.lse_residual[i] = residual;
-      lanes.delta[i] = delta;
-      if (sink_terms_) {  // A sink is a key with no value: its dP is 0, so its dS is -P delta.
-        const auto sink = static_cast<Real>(read_head_value(problem_.sinks, 0, head));
-        write_statistic(sink_terms_, group, token, head,
-                        -std::exp((sink - lse) - residual) * delta);
-      }
+  // A sink is a key with no value: its dP is 0, so its dS is -P delta.
+  void write_statistics(const BackwardPanel<Real>& panel) {
+    const GradientLanes<Real>& lanes = panel.statistics;
+    panel.group.for_each_row(panel.rows, [&](int i, int token, int head) {
+      write_statistic(problem_.delta, panel.group, token, head, gradients_.delta(i));
+      if (!sink_terms_) return;
+      const auto sink = static_cast<Real>(read_head_value(problem_.sinks, 0, head));
+      const Real weight = std::exp((sink - lanes.lse[i]) - lanes.lse_residual[i]);
+      write_statistic(sink_terms_, panel.group, token, head, -weight * lanes.delta[i]);
     });
   }
 
   void store_grad_q(const BackwardPanel<Real>& panel) {
-    engine_.transpose(panel.grad_q, problem_.head_dim, panel.rows.count, staging_);
-    store(staging_, problem_.scale, rows_of(problem_.grad_q, problem_.head_dim, panel));
+    const Matrix<Real> rows = gradients_.staging();
+    engine_.transpose(panel.grad_q, problem_.head_dim, panel.rows.count, rows);
+    store(rows, problem_.scale, gradients_.rows_of(problem_.grad_q, problem_.head_dim, panel));
   }
 
   void store_key_sums(const Group& group, const KeySums<Real>& sums) {
@@ -274,10 +238,6 @@ class BackwardWorker {
     engine_.store_rows(from, factors.data(), rows);
   }
 
-  Rows rows_of(const View& view, int dim, const Panel<Real>& panel) {
-    return finder_.queries(view, dim, panel.group, panel.rows);
-  }
-
   const BackwardProblem& problem_;
   const Engine<Real>& engine_;
   const View& sink_terms_;  // Each row's share of its sink's gradient, if that is wanted.
@@ -286,17 +246,9 @@ class BackwardWorker {
   EngineLease lease_{engine_};
   Scratch scratch_;
   std::span<BackwardPanel<Real>> all_panels_;
+  ScoreGradients<Real> gradients_;
+  CapturedGradients<Real> captured_;
   Prefetcher prefetcher_{problem_, engine_.key_block};
-  Matrix<Real> scores_ = panel_matrix<Real>(scratch_, engine_.key_block);
-  Matrix<Real> grad_weights_ = panel_matrix<Real>(scratch_, engine_.key_block);
-  Matrix<Real> grad_scores_right_ = grad_weights_;  // Unless words hold pairs.
-  Matrix<Real> cap_slopes_;
-  Matrix<Real> staging_ =
-      scratch_.matrix<Real>(kPanelRows, greater(problem_.head_dim, problem_.value_dim));
-  KeyOperand<Real> k_{engine_, scratch_, problem_.k, problem_.head_dim, KeyOperand<Real>::kBoth};
-  KeyOperand<Real> v_{engine_, scratch_, problem_.v, problem_.value_dim, KeyOperand<Real>::kRows};
-  KeysInPlace<Real> k_in_place_{engine_, scratch_, problem_.k, problem_.head_dim};
-  KeyTickets tickets_{problem_};
   RowFinder finder_;
 };
 
@@ -340,9 +292,13 @@ void run_backward(const BackwardProblem& problem, const Engine<Real>& engine) {
   for (const BackwardTask& task : schedule.shared_groups()) {
     shared.push_back({{problem, engine, scratch, task.group}, std::vector<Progress>(task.tiles)});
   }
+  for (const auto& [data, elements] : problem.captured_gradients) {
+    std::fill_n(static_cast<Real*>(data), elements, Real{0});
+  }
+  MaskMemo memo(problem);
 
   run_workers(schedule.threads(), schedule.tasks(), schedule.deal(), [&](TaskQueue& queue) {
-    BackwardWorker<Real>(problem, engine, sink_terms.view(), schedule, queue).run(shared);
+    BackwardWorker<Real>(problem, engine, sink_terms.view(), schedule, memo, queue).run(shared);
   });
   sink_terms.write_sums();
 }
@@ -355,6 +311,7 @@ void backward(const BackwardProblem& problem, const KernelSet& kernels) {
   fill_padding(problem.grad_k, problem.keys, problem.batch, problem.key_heads, problem.head_dim);
   fill_padding(problem.grad_v, problem.keys, problem.batch, problem.key_heads, problem.value_dim);
   with_engine(kernels, problem.dtype, [&](const auto& engine) { run_backward(problem, engine); });
+  if (problem.grad_bias) bias_gradient(problem, kernels);
 }
 
 }  // namespace tilewise::cpu

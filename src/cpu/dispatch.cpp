@@ -6,7 +6,6 @@
 
 #include "cpu/cpu.h"
 #include "cpu/threads.h"
-#include "cpu/unbuilt.h"
 #include "tilewise/error.h"
 
 #ifdef __x86_64__
@@ -105,15 +104,9 @@ void describe(std::vector<Fact>& facts) {
   }
 }
 
-void forward(const Problem& problem) {
-  refuse_unbuilt(problem);
-  forward(problem, chosen_kernels());
-}
+void forward(const Problem& problem) { forward(problem, chosen_kernels()); }
 
-void backward(const BackwardProblem& problem) {
-  refuse_unbuilt(problem);
-  backward(problem, chosen_kernels());
-}
+void backward(const BackwardProblem& problem) { backward(problem, chosen_kernels()); }
 
 void merge(const MergeProblem& problem) { merge(problem, chosen_kernels()); }
 

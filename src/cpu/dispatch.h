@@ -24,6 +24,7 @@ const InstructionSet& choose_instruction_set(std::string_view limit);
 
 void forward(const Problem& problem, const KernelSet& kernels);
 void backward(const BackwardProblem& problem, const KernelSet& kernels);
+void bias_gradient(const BackwardProblem& problem, const KernelSet& kernels);  // Part of backward.
 void merge(const MergeProblem& problem, const KernelSet& kernels);
 
 }  // namespace tilewise::cpu

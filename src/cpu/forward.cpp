@@ -2,13 +2,14 @@
 // second-level cache while blocks of K and V stream past, each packed once for all the panels.
 #include <optional>
 #include <span>
+#include <utility>
 
 #include "cpu/cache.h"
 #include "cpu/dispatch.h"
-#include "cpu/panel.h"
 #include "cpu/prefetch.h"
 #include "cpu/results.h"
 #include "cpu/schedule.h"
+#include "cpu/scorer.h"
 #include "cpu/threads.h"
 
 namespace tilewise::cpu {
@@ -26,26 +27,32 @@ template <class Real>
 class ForwardWorker {
  public:
   ForwardWorker(const Problem& problem, const Engine<Real>& engine, const Parts<Real>& parts,
-                const ForwardSchedule& schedule, TaskQueue& queue)
+                const ForwardSchedule& schedule, MaskMemo& memo, TaskQueue& queue)
       : problem_(problem),
         engine_(engine),
         writer_(problem, engine, parts),
         schedule_(schedule),
         queue_(queue),
         all_panels_(scratch_.take<ForwardPanel<Real>>(schedule.max_panels()),
-                    schedule.max_panels()) {
+                    schedule.max_panels()),
+        scorer_(problem, engine, memo, scratch_) {
     for (auto& panel : all_panels_) {
+      scorer_.equip(panel);
       panel.q = panel_matrix<Real>(scratch_, engine.words(problem.head_dim));
       if (problem.qv) panel.qv = panel_matrix<Real>(scratch_, engine.words(problem.value_dim));
       panel.o = panel_matrix<Real>(scratch_, problem.value_dim);
     }
     if (problem.qv) value_scores_ = panel_matrix<Real>(scratch_, engine.key_block);
+    if (problem.has_score_function()) {
+      Interpreter<Real>& function = scorer_.use_function(problem.functions->score);
+      function.store_scores(function.step(problem.functions->score.value));
+    }
   }
 
   void run() {
     while (const auto index = queue_.take()) {
       const ForwardTask task = schedule_.task(*index);
-      if (task.tile.group.has_few_rows()) {
+      if (task.tile.group.has_few_rows) {
         decode(task);
       } else {
         attend(task);
@@ -69,12 +76,12 @@ class ForwardWorker {
     for (int block = 0; block < tile.blocks(engine_.key_block).count; ++block) {
       queue_.checkpoint(engine_.enter);
       const Interval keys = widen(tile.keys_at(block, engine_.key_block), engine_.granule);
-      k_.load(tile.group, keys);
-      v_.load(tile.group, keys);
-      tickets_.draw(tile.group, keys);
-      look_ahead(tile, block);
+      bool loaded = false;
       for (auto& panel : panels) {
-        step(panel, widen(keys.within(panel.keys_of_any), engine_.granule));
+        const Interval seen = scorer_.visible(panel, keys, engine_.granule);
+        if (seen.empty()) continue;
+        if (!std::exchange(loaded, true)) load(tile, block, keys);
+        step(panel, seen);
       }
     }
 
@@ -84,7 +91,10 @@ class ForwardWorker {
     }
   }
 
-  void look_ahead(const Tile& tile, int block) {
+  void load(const Tile& tile, int block, Interval keys) {
+    k_.load(tile.group, keys);
+    v_.load(tile.group, keys);
+    tickets_.draw(tile.group, keys);
     if (!prefetcher_.begin_block(tile, block)) return;
     if (const auto index = queue_.peek()) {
       const Tile next = schedule_.task(*index).tile;
@@ -95,7 +105,6 @@ class ForwardWorker {
   }
 
   void step(ForwardPanel<Real>& panel, Interval keys) {
-    if (keys.empty()) return;
     ScoreTile<Real> tile{scores_, keys.size(), panel.rows.count, scale_of(panel)};
     engine_.multiply({.a = k_.rows_from(keys.begin),  // S^T = K Q^T
                       .b = panel.q,
@@ -103,13 +112,13 @@ class ForwardWorker {
                       .rows = tile.keys,
                       .columns = tile.queries,
                       .depth = engine_.words(problem_.head_dim),
-                      .upcoming = prefetcher_.upcoming()});
+                      .upcoming = prefetcher_.before_scores(panel.group, panel.rows, keys)});
     if (problem_.qv) {
       engine_.multiply({v_.rows_from(keys.begin), panel.qv, value_scores_, tile.keys, tile.queries,
                         engine_.words(problem_.value_dim)});
       add_value_scores(panel, tile);
     }
-    panel.score(problem_, engine_, keys, tile);
+    scorer_.score(panel, keys, tile);
     engine_.softmax(tile, tickets_.tile(panel, keys), panel.softmax);
     engine_.multiply({.a = v_.transposed_from(keys.begin),  // O^T = O^T diag(rescale) + V^T P^T
                       .b = {scores_.data, scores_.stride * engine_.per_word},
@@ -157,7 +166,9 @@ class ForwardWorker {
     }
   }
 
-  void decode_step(ForwardPanel<Real>& panel, Interval keys, const Rows& next_keys) {
+  void decode_step(ForwardPanel<Real>& panel, Interval block, const Rows& next_keys) {
+    const Interval keys = scorer_.visible(panel, block, /*granule=*/1);
+    if (keys.empty()) return;
     const Kernels<Real>& plain = engine_.plain;
     const Rows values = v_in_place_.find(panel.group, keys);
     ScoreTile<Real> tile{few_scores_, keys.size(), panel.rows.count, scale_of(panel)};
@@ -166,7 +177,7 @@ class ForwardWorker {
       plain.few_scores(panel.qv, values, {value_scores_, tile.keys, tile.queries}, {});
       add_value_scores(panel, tile);
     }
-    panel.score(problem_, plain, keys, tile);
+    scorer_.score(panel, keys, tile);
     plain.softmax(tile, tickets_.tile(panel, keys), panel.softmax);
     plain.few_outputs(tile, values, panel.softmax.rescale, panel.o, next_keys);
   }
@@ -188,7 +199,7 @@ class ForwardWorker {
   }
 
   void start(ForwardPanel<Real>& panel, const Group& group, RowRange rows) {
-    panel.assign(problem_, group, rows);
+    scorer_.start(panel, group, rows);
     panel.softmax = {};
     std::ranges::fill(panel.softmax.max, RowPartial<Real>{}.max);
   }
@@ -216,6 +227,7 @@ class ForwardWorker {
   std::optional<EngineLease> lease_;  // Decoding needs none.
   Scratch scratch_;
   std::span<ForwardPanel<Real>> all_panels_;
+  Scorer<Real> scorer_;
   Prefetcher prefetcher_{problem_, engine_.key_block};
   Matrix<Real> scores_ = panel_matrix<Real>(scratch_, engine_.key_block);
   Matrix<Real> few_scores_ = take_few_scores();
@@ -239,8 +251,9 @@ void run_forward(const Problem& problem, const Engine<Real>& engine) {
   const ForwardSchedule schedule(problem, panels_in_cache(panel_words * i64{sizeof(Real)}));
   Scratch scratch;
   const Parts<Real> parts(scratch, schedule.parts(), problem.value_dim);
+  MaskMemo memo(problem);
   run_workers(schedule.threads(), schedule.tasks(), schedule.deal(), [&](TaskQueue& queue) {
-    ForwardWorker<Real>(problem, engine, parts, schedule, queue).run();
+    ForwardWorker<Real>(problem, engine, parts, schedule, memo, queue).run();
   });
 }
 

@@ -9,7 +9,6 @@
 
 namespace tilewise::cpu {
 
-constexpr int kMaxKeyBlock = 256;
 constexpr int kFewRows = 8;  // Up to this many would leave most of a vector's lanes empty.
 
 // A run of a group's rows.
@@ -29,17 +28,27 @@ struct Group {
   Extent keys;
   Visibility visibility;
   const Layout* key_layout = nullptr;
+  bool has_few_rows = false;
 
   static Group of(const Problem& problem, int sequence, int key_head) {
     const Extent queries = problem.queries.extent(sequence);
     const Extent keys = problem.keys.extent(sequence);
     const auto visibility = Visibility::of(problem.mask, queries.length, keys.length);
     const int heads = problem.group_size();
-    return {sequence, key_head, key_head * heads, heads, queries, keys, visibility, &problem.keys};
+    return {sequence,   key_head,      key_head * heads,
+            heads,      queries,       keys,
+            visibility, &problem.keys, i64{queries.length} * heads <= kFewRows};
+  }
+
+  // One head's rows alone. Their scores are still computed in their whole group's way.
+  static Group of_one_head(const Problem& problem, int sequence, int head) {
+    Group group = of(problem, sequence, head / problem.group_size());
+    group.first_head = head;
+    group.heads = 1;
+    return group;
   }
 
   i64 rows() const { return i64{queries.length} * heads; }
-  bool has_few_rows() const { return rows() <= kFewRows; }
   Interval visible_keys() const { return visibility.keys_of_any({0, queries.length}); }
 
   // The index-th run of `size` rows. It is short or empty at the end.
@@ -113,6 +122,11 @@ inline char* address(const View& view, i64 sequence, i64 token, i64 head) {
   return static_cast<char*>(view.data) + view.offset(sequence, token, head) * size_of(view.dtype);
 }
 
+inline char* address(const ScoreView& view, i64 sequence, i64 head, i64 query, i64 key) {
+  return static_cast<char*>(view.data) +
+         view.offset(sequence, head, query, key) * size_of(view.dtype);
+}
+
 // Finds rows for the kernels, which never compute an address. A result holds until the next one.
 class RowFinder {
  public:
@@ -121,6 +135,15 @@ class RowFinder {
       starts_[i] = address(view, group.sequence, first + token, head);
     });
     return {starts_.data(), range.count, dim, view.dim_stride, view.dtype};
+  }
+
+  // Each row's part of a tensor that has an element for each score.
+  Rows scores(const ScoreView& view, const Group& group, RowRange range, Interval keys) {
+    group.for_each_row(range, [&, view](int i, int token, int head) {
+      starts_[i] = address(view, group.sequence, head, token, keys.begin);
+    });
+    return {starts_.data(), range.count, keys.within({0, group.keys.length}).size(),
+            view.key_stride, view.dtype};
   }
 
   // Keys past the sequence's end are left out.

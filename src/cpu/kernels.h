@@ -8,6 +8,7 @@
 // neighbours along the axis that is summed over.
 #pragma once
 
+#include "cpu/instructions.h"
 #include "rules/basics.h"
 #include "rules/dropout.h"
 #include "tilewise/dtype.h"
@@ -15,7 +16,8 @@
 namespace tilewise::cpu {
 
 constexpr int kPanelRows = 64;  // Queries in a tile of scores, and so its row stride.
-constexpr int kMaxLanes = 16;   // Both sides of every buffer are padded to a multiple of this.
+constexpr int kMaxKeyBlock = 256;
+constexpr int kMaxLanes = 16;  // Both sides of every buffer are padded to a multiple of this.
 
 template <class Real>
 constexpr DType kRealType = sizeof(Real) == 8 ? DType::kFloat64 : DType::kFloat32;
@@ -98,8 +100,15 @@ struct ScoreTransform {
   int first_key_position = 0;
   Real softcap = 0;
   bool alibi = false;
+  Matrix<Real> bias = {};  // Optional.
   bool mask = false;
   Matrix<Real> cap_slopes = {};  // Optional: receives the softcap's derivative.
+};
+
+// Bit i of words[w][query] says whether the query sees key 32 w + i.
+struct alignas(64) VisibleBits {
+  static constexpr int kWordKeys = 32;
+  u32 words[kMaxKeyBlock / kWordKeys][kPanelRows];
 };
 
 struct DropoutTile {
@@ -128,9 +137,10 @@ template <class Real>
 struct GradientTile {
   ScoreTile<Real> scores;
   Matrix<Real> grad_weights;
-  Matrix<Real> cap_slopes;  // Optional.
+  Matrix<Real> slopes;  // Optional: of the scores, by what dS is wanted for. Any, where P is 0.
   const GradientLanes<Real>* lanes = nullptr;
   Matrix<Real> grad_scores_right;  // Receives dS as a right operand, if a word holds a pair.
+  Matrix<Real> grad_new_scores;    // Optional: receives dS before the slopes, unrounded.
 };
 
 template <class Real>
@@ -148,8 +158,11 @@ struct Kernels {
   void (*multiply)(const Product<Real>& product);
   bool needs_contiguous_depth;  // Of the left operand.
 
-  // Scale, softcap, ALiBi and masks, in place. Afterwards the tile's scale is 1.
+  // Scale, softcap, ALiBi, bias and the rule's mask, in place. Afterwards the tile's scale is 1.
   void (*transform)(ScoreTile<Real>& tile, const ScoreTransform<Real>& transform);
+  // The tile's first key has the bit `first_bit`.
+  void (*hide)(const ScoreTile<Real>& tile, const VisibleBits& bits, int first_bit);
+  void (*execute)(const Instruction* instructions, int count, Slice slice);
   // One step of the online softmax. The weights replace the scores as a right operand, each row of
   // words where its first key was.
   void (*softmax)(const ScoreTile<Real>& tile, const DropoutTile& dropout,

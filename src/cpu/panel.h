@@ -1,5 +1,4 @@
-// Up to 64 queries, one to a lane, and how the rules turn their dot products into scores. The
-// forward and the backward share it, so they compute the same scores to the bit.
+// Up to 64 queries, one to a lane, and what the rules need to know of each.
 #pragma once
 
 #include <algorithm>
@@ -21,6 +20,12 @@ inline DropoutTickets tickets_of(const Problem& problem, int sequence, int head)
           static_cast<u64>(problem.dropout_state[1]), sequence, head};
 }
 
+// For one block of a block mask's keys, a bit for each lane.
+struct BlockLanes {
+  u64 kept = 0;
+  u64 full = 0;
+};
+
 template <class Real>
 struct Panel {
   Group group;
@@ -28,6 +33,7 @@ struct Panel {
   Interval keys_of_any;
   Interval keys_of_all;
   QueryLanes<Real> lanes;
+  BlockLanes* blocks;
 
   void assign(const Problem& problem, const Group& of_group, RowRange range) {
     group = of_group;
@@ -53,25 +59,6 @@ struct Panel {
         lanes.ticket[lane] = tickets_of(problem, group.sequence, head).query(lanes.position[lane]);
       }
     });
-  }
-
-  // With only a positive scale to apply, that is left to the softmax, which saves a pass.
-  bool needs_transform(const Problem& problem, Interval keys, Real scale) const {
-    return !keys_of_all.contains(keys) || problem.alibi_slopes || problem.softcap > 0 ||
-           !(scale > 0);
-  }
-
-  // From dot products with `keys` to scores.
-  void score(const Problem& problem, const Kernels<Real>& kernels, Interval keys,
-             ScoreTile<Real>& tile, Matrix<Real> cap_slopes = {}) const {
-    if (!needs_transform(problem, keys, tile.scale)) return;
-    kernels.transform(tile, {.lanes = &lanes,
-                             .first_key = keys.begin,
-                             .first_key_position = group.visibility.key_position(keys.begin),
-                             .softcap = static_cast<Real>(problem.softcap),
-                             .alibi = static_cast<bool>(problem.alibi_slopes),
-                             .mask = !keys_of_all.contains(keys),
-                             .cap_slopes = cap_slopes});
   }
 };
 

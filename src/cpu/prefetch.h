@@ -18,6 +18,22 @@ class Prefetcher {
 
   Upcoming* upcoming() { return &upcoming_; }
 
+  // For the products that come just before a tile's bias is read.
+  Upcoming* before_scores(const Group& group, RowRange rows, Interval keys) {
+    const ScoreView& bias = problem_.bias;
+    if (!bias || bias.key_stride != 1 || bias.query_stride == 0) return upcoming();
+    const Interval tokens = group.tokens_of(rows);
+    const int size = size_of(bias.dtype);
+    const int heads = bias.head_stride == 0 ? 1 : lesser(group.heads, kMaxBiasRuns);
+    for (int i = 0; i < heads; ++i) {
+      bias_runs_[i] = {
+          address(bias, group.sequence, group.first_head + i, tokens.begin, keys.begin),
+          bias.query_stride * size, tokens.size(), keys.size() * size};
+    }
+    bias_ = {bias_runs_.data(), bias_runs_.data() + heads};
+    return &bias_;
+  }
+
   // Queues the block after this one. True once per tile, when it is time to add what follows.
   bool begin_block(const Tile& tile, int block) {
     const int last_call = greater(0, tile.blocks(key_block_).count - 2);
@@ -46,6 +62,8 @@ class Prefetcher {
   }
 
  private:
+  static constexpr int kMaxBiasRuns = 16;
+
   bool full() const { return upcoming_.end == runs_.data() + runs_.size(); }
 
   void add(const View& view, int dim, int sequence, Extent tokens, int head) {
@@ -59,6 +77,8 @@ class Prefetcher {
   int key_block_;
   std::array<Upcoming::Run, kMaxKeyBlock + 48> runs_;  // A page can be a single key.
   Upcoming upcoming_ = {runs_.data(), runs_.data()};
+  std::array<Upcoming::Run, kMaxBiasRuns> bias_runs_;
+  Upcoming bias_;
 };
 
 }  // namespace tilewise::cpu

@@ -55,7 +55,7 @@ int panels_per_task(int most, double panel_work, double work, int threads) {
 // results are small beside the keys that they read.
 Blocks splits_of(const Group& group, int most) {
   const Interval keys = group.visible_keys();
-  const int least = (group.has_few_rows() ? 1 : 4) * kMaxKeyBlock;
+  const int least = (group.has_few_rows ? 1 : 4) * kMaxKeyBlock;
   if (panels_of(group) != 1 || keys.size() <= least) return {.count = 1, .size = kMaxTokens};
   const int span = keys.end - round_down(keys.begin, kMaxKeyBlock);
   const int size =
@@ -81,7 +81,7 @@ ForwardSchedule::ForwardSchedule(const Problem& problem, int max_panels)
     sequence.first_part = parts_;
     if (group.rows() == 0) continue;
 
-    const bool few = group.has_few_rows();
+    const bool few = group.has_few_rows;
     sequence.splits = splits_of(group, problem.key_splits);
     const i64 pieces = panels_of(group) * sequence.splits.count;
     const double panel_work = work_of(problem, group) / static_cast<double>(pieces);
@@ -116,7 +116,7 @@ ForwardTask ForwardSchedule::task(i64 index) const {
 
   ForwardTask task;
   Group group = Group::of(problem_, static_cast<int>(found - sequences_.begin()), head_run);
-  if (group.has_few_rows()) {
+  if (group.has_few_rows) {
     group.move_to(head_run * sequence.panels);
     task.key_heads = lesser(sequence.panels, problem_.key_heads - group.key_head);
   }

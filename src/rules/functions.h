@@ -6,6 +6,12 @@
 
 namespace tilewise {
 
+// Where any index lands along an axis: never outside.
+template <class Integer>
+constexpr Integer place_along(Integer index, Integer size) {
+  return clamp<Integer>(index < 0 ? index + size : index, 0, size - 1);
+}
+
 // A captured tensor. It is never empty, unless the call has no scores.
 struct Capture {
   static constexpr int kMaxRank = 5;
@@ -16,11 +22,9 @@ struct Capture {
   i64 strides[kMaxRank] = {};
   int sizes[kMaxRank] = {};
 
-  // Where any index lands along an axis: never outside.
   template <class Integer>
   constexpr int place(int axis, Integer index) const {
-    const Integer size = sizes[axis];
-    return static_cast<int>(clamp<Integer>(index < 0 ? index + size : index, 0, size - 1));
+    return static_cast<int>(place_along<Integer>(index, sizes[axis]));
   }
 };
 

@@ -1,4 +1,5 @@
-// The exponential and the hyperbolic tangent, to within a few units in the last place.
+// The exponential, the logarithm and the hyperbolic tangent, to within a few units in the last
+// place.
 #pragma once
 
 #include <numbers>
@@ -64,6 +65,44 @@ TILEWISE_INLINE typename V::Vec tanh(typename V::Vec x) {
   const auto growth = doubled < Real{0.7} ? doubled * exp_slope<V>(doubled) : exp<V>(doubled) - 1;
   const auto size = growth / (growth + 2);
   return x < 0 ? -size : size;
+}
+
+enum class Base { kE, kTwo };
+
+// x = m 2^e with m near 1, and log m = 2 atanh(s) = 2 (s + s^3 / 3 + ...) for s = (m - 1) / (m +
+// 1).
+template <class V>
+TILEWISE_INLINE typename V::Vec log(typename V::Vec x, Base base) {
+  using Real = typename V::Real;
+  using Vec = typename V::Vec;
+  using Mask = typename V::Mask;
+  constexpr int kFractionBits = std::numeric_limits<Real>::digits - 1;
+  constexpr int kTerms = sizeof(Real) == 4 ? 5 : 11;
+  const auto is_tiny = x < std::numeric_limits<Real>::min();
+  const auto bits = V::template as<Mask>(is_tiny ? V::max(x, Vec{}) * Real{0x1p64} : x);
+  const Mask exponent =
+      (bits - V::template as<Mask>(V::splat(std::numbers::sqrt2_v<Real> / 2))) >> kFractionBits;
+  const auto m = V::template as<Vec>(bits - (exponent << kFractionBits));
+  const Vec e = __builtin_convertvector(exponent, Vec) - (is_tiny ? V::splat(64) : Vec{});
+
+  const Vec s = (m - 1) / (m + 1);
+  Vec series = {};
+  TILEWISE_UNROLL
+  for (int n = kTerms - 1; n > 0; --n) series = (series + Real{2} / (2 * n + 1)) * (s * s);
+  const Vec log_m = V::fma(series, s, s + s);
+  const Vec result = base == Base::kE ? V::fma(e, V::splat(std::numbers::ln2_v<Real>), log_m)
+                                      : V::fma(log_m, V::splat(std::numbers::log2e_v<Real>), e);
+  const Vec outside =
+      x == 0 ? V::splat(-V::kInfinity) : V::splat(std::numeric_limits<Real>::quiet_NaN());
+  return x > 0 ? (x < V::kInfinity ? result : x) : outside;
+}
+
+// The quotient makes up for what rounding takes from 1 + x.
+template <class V>
+TILEWISE_INLINE typename V::Vec log1p(typename V::Vec x) {
+  const auto rounded = (x + 1) - 1;
+  const auto plain = log<V>(x + 1, Base::kE);
+  return rounded == x ? plain : rounded == 0 ? x : plain * (x / rounded);
 }
 
 }  // namespace tilewise::cpu

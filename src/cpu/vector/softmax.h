@@ -11,7 +11,7 @@ template <class V>
 void transform(ScoreTile<typename V::Real>& tile, const ScoreTransform<typename V::Real>& steps) {
   using Vec = typename V::Vec;
   using Ints = typename V::Ints;
-  const auto [lanes, first_key, first_position, cap, has_alibi, has_mask, cap_slopes] = steps;
+  const auto [lanes, first_key, first_position, cap, has_alibi, bias, has_mask, cap_slopes] = steps;
   const auto [values, keys, queries, scale] = tile;
   const auto factor = V::splat(cap > 0 ? scale / cap : scale);
 
@@ -31,6 +31,7 @@ void transform(ScoreTile<typename V::Real>& tile, const ScoreTransform<typename 
         const Vec distance = __builtin_convertvector(ahead - key, Vec);
         score = alibi(score, slope, V::max(-distance, distance));
       }
+      if (bias.data) score += V::load(bias[key] + lane);
       if (has_mask) {
         const Vec hidden = V::splat(-V::kInfinity);
         score = V::select(begin <= key, V::select(key < end, score, hidden), hidden);
@@ -39,6 +40,21 @@ void transform(ScoreTile<typename V::Real>& tile, const ScoreTransform<typename 
     }
   }
   tile.scale = 1;
+}
+
+template <class V>
+void hide(const ScoreTile<typename V::Real>& tile, const VisibleBits& bits, int first_bit) {
+  constexpr int kWordKeys = VisibleBits::kWordKeys;
+  const auto [values, keys, queries, scale] = tile;
+  for (int key = 0; key < keys; ++key) {
+    const u32* words = bits.words[(first_bit + key) / kWordKeys];
+    const u32 bit = 1U << (first_bit + key) % kWordKeys;
+    for (int lane = 0; lane < queries; lane += V::kLanes) {
+      const auto seen = (V::template load<typename V::Bits>(words + lane) & bit) != 0;
+      V::store(values[key] + lane,
+               V::select(seen, V::load(values[key] + lane), V::splat(-V::kInfinity)));
+    }
+  }
 }
 
 // Dropout for one vector of queries.
@@ -172,8 +188,11 @@ void gradients(const GradientTile<typename V::Real>& given, const DropoutTile& d
             grad_weight = dropout.apply(key, grad_weight * keep_scale);
           }
           grad_scores[i] = weight * (grad_weight - delta);
-          if (tile.cap_slopes.data) [[unlikely]] {
-            grad_scores[i] *= V::load(tile.cap_slopes[key] + lane);
+          if (tile.grad_new_scores.data) [[unlikely]] {
+            V::store(tile.grad_new_scores[key] + lane, grad_scores[i]);
+          }
+          if (tile.slopes.data) [[unlikely]] {
+            grad_scores[i] *= grad_scores[i] == 0 ? Vec{} : V::load(tile.slopes[key] + lane);
           }
           V::store_along(scores[key], lane, kept);
           V::store_along(tile.grad_weights[key], lane, grad_scores[i]);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels.h"
+#include "cpu/vector/execute.h"
 #include "cpu/vector/few_queries.h"
 #include "cpu/vector/packing.h"
 #include "cpu/vector/products.h"
@@ -21,6 +22,8 @@ constexpr Kernels<typename V::Real> kernels_for() {
           .multiply = multiply<V>,
           .needs_contiguous_depth = false,
           .transform = transform<V>,
+          .hide = hide<V>,
+          .execute = Execution<V>::run,
           .softmax = softmax<V>,
           .gradients = gradients<V>,
           .few_scores = few_scores<V>,

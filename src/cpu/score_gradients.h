@@ -1,0 +1,171 @@
+// The first half of a backward step, which every gradient needs: P and dS for one tile.
+#pragma once
+
+#include "cpu/scorer.h"
+
+namespace tilewise::cpu {
+
+template <class Real>
+struct GradientPanel : Panel<Real> {
+  GradientLanes<Real> statistics;
+  Matrix<Real> q_columns, grad_out_columns;  // [word along dim][query]
+};
+
+template <class Real>
+class ScoreGradients {
+ public:
+  // What dS is the gradient of: the scaled dot products, or the scores that the bias has joined.
+  enum Target { kDots, kBias };
+
+  ScoreGradients(const BackwardProblem& problem, const Engine<Real>& engine, Target target,
+                 MaskMemo& memo, Scratch& scratch)
+      : problem_(problem),
+        engine_(engine),
+        scratch_(scratch),
+        scorer_(problem, engine, memo, scratch),
+        k_(engine, scratch, problem.k, problem.head_dim,
+           target == kDots ? KeyOperand<Real>::kBoth : KeyOperand<Real>::kRows) {
+    const bool has_cap = problem.softcap > 0 && target == kDots;
+    if (has_cap || problem.has_score_function()) slopes_ = take_tile();
+    if (has_cap) cap_slopes_ = slopes_;
+    if (engine.per_word > 1) grad_scores_right_ = take_tile();
+    if (target == kBias || !problem.captured_gradients.empty()) grad_new_scores_ = take_tile();
+  }
+
+  // Sets up the score function. `add_stores(function)` can ask it for more.
+  template <class AddStores>
+  void use_function(const Program& program, AddStores add_stores) {
+    Interpreter<Real>& function = scorer_.use_function(program);
+    add_stores(function);
+    const auto slope = function.step(program.slope);
+    function.store(cap_slopes_.data ? function.times(slope, cap_slopes_.data) : slope,
+                   slopes_.data);
+    function.store_scores(function.step(program.value));
+  }
+
+  void equip(GradientPanel<Real>& panel) {
+    scorer_.equip(panel);
+    panel.q_columns = panel_matrix<Real>(scratch_, engine_.words(problem_.head_dim));
+    panel.grad_out_columns = panel_matrix<Real>(scratch_, engine_.words(problem_.value_dim));
+  }
+
+  void start(GradientPanel<Real>& panel, const Group& group, RowRange rows) {
+    scorer_.start(panel, group, rows);
+    pack_columns(engine_, rows_of(problem_.q, problem_.head_dim, panel), staging_, panel.q_columns);
+    pack_columns(engine_, rows_of(problem_.grad_out, problem_.value_dim, panel), staging_,
+                 panel.grad_out_columns);
+    load_statistics(panel);
+  }
+
+  // delta for each row of the panel that start() has just begun, whether or not it sees a key.
+  Real delta(int row) const { return scores_[row][row]; }
+
+  Interval visible(const Panel<Real>& panel, Interval block) {
+    return scorer_.visible(panel, block, engine_.granule);
+  }
+
+  void load(const Group& group, Interval block) {
+    k_.load(group, block);
+    v_.load(group, block);
+    tickets_.draw(group, block);
+  }
+
+  // For the keys that visible() has just given.
+  void compute(const GradientPanel<Real>& panel, Interval keys, Upcoming* upcoming = nullptr) {
+    const int count = keys.size();
+    const int queries = engine_.padded(panel.rows.count);
+    const auto multiply = [&](const KeyOperand<Real>& a, Matrix<Real> b, Matrix<Real> c, int dim) {
+      engine_.multiply({.a = a.rows_from(keys.begin),
+                        .b = b,
+                        .c = c,
+                        .rows = count,
+                        .columns = queries,
+                        .depth = engine_.words(dim),
+                        .upcoming = upcoming});
+    };
+
+    multiply(v_, panel.grad_out_columns, grad_weights_, problem_.value_dim);  // dP^T = V dO^T
+    multiply(k_, panel.q_columns, scores_, problem_.head_dim);                // S^T = K Q^T
+    if (panel.group.has_few_rows) redo_as_the_forward_did(panel, keys);
+    ScoreTile<Real> tile{scores_, count, queries, static_cast<Real>(problem_.scale)};
+    scorer_.score(panel, keys, tile, cap_slopes_);
+    engine_.gradients(
+        {tile, grad_weights_, slopes_, &panel.statistics, grad_scores_right_, grad_new_scores_},
+        tickets_.tile(panel, keys));
+  }
+
+  // The results, as operands: P^T and dS^T on the left, and dS^T on the right.
+  LeftOperand<Real> weights() const { return {scores_.data, scores_.stride}; }
+  LeftOperand<Real> grad_scores() const { return {grad_weights_.data, grad_weights_.stride}; }
+  Matrix<Real> grad_scores_right() const { return grad_scores_right_; }
+  const KeyOperand<Real>& k() const { return k_; }
+
+  // And unrounded, [key][query]: dS is the first, times the second if there is one.
+  Matrix<Real> grad_new_scores() const { return grad_new_scores_; }
+  Matrix<Real> slopes() const { return slopes_; }
+
+  Matrix<Real> staging() const { return staging_; }  // Free for the caller, between calls.
+  Rows rows_of(const View& view, int dim, const Panel<Real>& panel) {
+    return finder_.queries(view, dim, panel.group, panel.rows);
+  }
+
+ private:
+  Matrix<Real> take_tile() { return panel_matrix<Real>(scratch_, engine_.key_block); }
+
+  // The forward sums the dot products of few rows in another order. A huge score that differs from
+  // the forward's in its last place would get a weight of zero or infinity.
+  void redo_as_the_forward_did(const Panel<Real>& panel, Interval keys) {
+    const Kernels<Real>& plain = engine_.plain;
+    plain.pack_rows(rows_of(problem_.q, problem_.head_dim, panel), kFewRows, staging_);
+    plain.few_scores(staging_, k_in_place_.find(panel.group, keys),
+                     {scores_, keys.size(), panel.rows.count}, {});
+  }
+
+  // delta = rowsum(dO * O) - dLSE. The sum is the diagonal of O dO^T, taken by the product that
+  // makes dP, so that the two cancel exactly in a row that gives all its weight to one key.
+  void load_statistics(GradientPanel<Real>& panel) {
+    const int count = round_up(panel.rows.count, kMaxLanes);
+    engine_.pack_rows(rows_of(problem_.out, problem_.value_dim, panel), count, staging_);
+    for (int i = 0; i < count; i += kMaxLanes) {
+      engine_.multiply({{staging_[i], staging_.stride},
+                        panel.grad_out_columns.from(0, i),
+                        scores_.from(i, i),
+                        kMaxLanes,
+                        kMaxLanes,
+                        engine_.words(problem_.value_dim)});
+    }
+
+    constexpr Real kInfinity = ScalarMath<Real>::kInfinity;
+    const Group& group = panel.group;
+    GradientLanes<Real>& lanes = panel.statistics;
+    lanes = {};
+    std::ranges::fill(lanes.lse, kInfinity);
+    group.for_each_row(panel.rows, [&](int i, int token, int head) {
+      scores_[i][i] -= read_statistic<Real>(problem_.grad_lse, group, token, head);
+      // A row with no weights passes nothing on, not even the NaN that a merge makes of its dLSE.
+      const auto lse = read_statistic<Real>(problem_.lse, group, token, head);
+      if (lse == -kInfinity) return;
+      lanes.lse[i] = lse;
+      lanes.lse_residual[i] = read_statistic<Real>(problem_.lse_residual, group, token, head);
+      lanes.delta[i] = delta(i);
+    });
+  }
+
+  const BackwardProblem& problem_;
+  const Engine<Real>& engine_;
+  Scratch& scratch_;
+  Scorer<Real> scorer_;
+  Matrix<Real> scores_ = take_tile();
+  Matrix<Real> grad_weights_ = take_tile();
+  Matrix<Real> grad_scores_right_ = grad_weights_;  // Unless words hold pairs.
+  Matrix<Real> slopes_, cap_slopes_, grad_new_scores_;
+  Matrix<Real> staging_ =
+      scratch_.matrix<Real>(kPanelRows, greater(problem_.head_dim, problem_.value_dim));
+  KeyOperand<Real> k_;
+  KeyOperand<Real> v_{engine_, scratch_, problem_.v, problem_.value_dim, KeyOperand<Real>::kRows};
+  KeysInPlace<Real> k_in_place_{engine_, scratch_, problem_.k, problem_.head_dim};
+  KeyTickets tickets_{problem_};
+  RowFinder finder_;
+};
+
+}  // namespace tilewise::cpu

@@ -1,0 +1,83 @@
+// Which keys a panel needs, and how the rules turn their dot products into scores. The forward and
+// the backward share it, so they compute the same scores to the bit.
+#pragma once
+
+#include <optional>
+
+#include "cpu/interpreter.h"
+#include "cpu/masks.h"
+#include "cpu/panel.h"
+
+namespace tilewise::cpu {
+
+template <class Real>
+class Scorer {
+ public:
+  Scorer(const Problem& problem, const Engine<Real>& engine, MaskMemo& memo, Scratch& scratch)
+      : problem_(problem), plain_(engine.plain), scratch_(scratch) {
+    if (Masks<Real>::are_needed(problem)) masks_.emplace(problem, plain_, memo, scratch);
+    if (!problem.bias) return;
+    bias_rows_ = scratch.matrix<Real>(kPanelRows, engine.key_block);
+    bias_ = panel_matrix<Real>(scratch, engine.key_block);
+  }
+
+  // One of the score function's programs. The caller says what it stores.
+  Interpreter<Real>& use_function(const Program& program) {
+    return function_.emplace(problem_, program, plain_, scratch_);
+  }
+
+  // Once for each panel's memory, and then for each run of rows that it holds.
+  void equip(Panel<Real>& panel) {
+    panel.blocks =
+        problem_.block_mask ? scratch_.take<BlockLanes>(problem_.block_mask.key_blocks) : nullptr;
+  }
+  void start(Panel<Real>& panel, const Group& group, RowRange rows) const {
+    panel.assign(problem_, group, rows);
+    if (masks_) masks_->start(panel);
+  }
+
+  // The whole granules of a block that hold all the keys that the panel sees.
+  Interval visible(const Panel<Real>& panel, Interval block, int granule) {
+    const Interval keys = widen(block.within(panel.keys_of_any), granule);
+    return masks_ && !keys.empty() ? masks_->visible(panel, keys, granule) : keys;
+  }
+
+  // For the keys that visible() has just given. With only a positive scale to apply, that is left
+  // to the softmax, which saves a pass.
+  void score(const Panel<Real>& panel, Interval keys, ScoreTile<Real>& tile,
+             Matrix<Real> cap_slopes = {}) {
+    const bool masks_ends = !masks_ && !panel.keys_of_all.contains(keys);
+    if (problem_.bias) load_bias(panel, keys, tile.queries);
+    if (masks_ends || problem_.alibi_slopes || problem_.softcap > 0 || problem_.bias || function_ ||
+        !(tile.scale > 0)) {
+      plain_.transform(tile, {.lanes = &panel.lanes,
+                              .first_key = keys.begin,
+                              .first_key_position = panel.group.visibility.key_position(keys.begin),
+                              .softcap = static_cast<Real>(problem_.softcap),
+                              .alibi = static_cast<bool>(problem_.alibi_slopes),
+                              .bias = bias_,
+                              .mask = masks_ends,
+                              .cap_slopes = cap_slopes});
+    }
+    if (function_) function_->run(panel, keys, tile.queries, tile.values);
+    if (masks_) masks_->hide(tile, keys);
+  }
+
+ private:
+  void load_bias(const Panel<Real>& panel, Interval keys, int queries) {
+    const int count = round_up(queries, kMaxLanes);
+    const Rows rows = finder_.scores(problem_.bias, panel.group, panel.rows, keys);
+    pack_any(plain_, rows, count, bias_rows_);
+    plain_.transpose(bias_rows_, count, rows.dim, bias_);
+  }
+
+  const Problem& problem_;
+  const Kernels<Real>& plain_;
+  Scratch& scratch_;
+  std::optional<Masks<Real>> masks_;
+  std::optional<Interpreter<Real>> function_;
+  Matrix<Real> bias_rows_, bias_;
+  RowFinder finder_;
+};
+
+}  // namespace tilewise::cpu
