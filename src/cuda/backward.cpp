@@ -1,8 +1,7 @@
 // Plans and launches the backward.
-#include <atomic>
-
 #include "cuda/backend.h"
 #include "cuda/pass.h"
+#include "cuda/score_gradients.h"
 #include "cuda/unbuilt.h"
 
 namespace tilewise::cuda {
@@ -11,10 +10,17 @@ namespace {
 class BackwardPlan : public Pass {
  public:
   BackwardPlan(const BackwardProblem& problem, const Resources& resources)
-      : Pass(problem, resources), problem_(problem) {
+      : Pass(problem, resources, problem.grad_bias || !problem.captured_gradients.empty()),
+        problem_(problem) {
     p_.split = key_split(problem, spec_);
     key_tiles_ = schedule.plan(key_tiling(problem, spec_, p_.split), workspace);
-    if (!spec_.fused()) query_tiles_ = schedule.plan(query_tiling(problem, query_spec_), workspace);
+    key_lists_ = masks.plan_key_lists(spec_, workspace);
+    if (spec_.fused()) {
+      p_.ranks = masks.plan_ranks(spec_, workspace);
+    } else {
+      query_tiles_ = schedule.plan(query_tiling(problem, query_spec_), workspace);
+      query_lists_ = masks.plan_query_lists(query_spec_, workspace);
+    }
     p_.counter = workspace.take<TicketCounter>();
     p_.peak_flag.word = workspace.take<u64>();
     plan_query_records();
@@ -26,8 +32,7 @@ class BackwardPlan : public Pass {
     begin(queue, p_);
     out.copy_in(queue);
     grad_out_.copy_in(queue);
-    static std::atomic<u64> marks{0x7ff1'9e37'0000'0000};
-    p_.peak_flag.mark = marks++;
+    p_.peak_flag = new_flag(p_.peak_flag.word);
     p_.lse = problem.lse;
     p_.lse_residual = problem.lse_residual;
     p_.scale = static_cast<float>(problem.scale);
@@ -36,12 +41,14 @@ class BackwardPlan : public Pass {
     p_.grad_v = schedule.keys().outputs[1] = grad_v_.output();
     schedule.queries().statistic = problem_.delta;
     schedule.prepare(queue);
+    score_gradients_.begin(queue, p_);
     prepare(queue);
 
     if (problem.q && problem.k) {
       by_key_tiles(queue);
       if (!spec_.fused()) by_query_tiles(queue);
     }
+    score_gradients_.end(queue);
     if (problem_.grad_sinks) {
       const SinkGradientParameters sinks{p_.statistics, problem.sinks, problem_.grad_sinks};
       queue.launch({.job = Kernel::Job::kSinkGradient, .dropout = variant.dropout}, problem.heads,
@@ -101,6 +108,8 @@ class BackwardPlan : public Pass {
         .key_places = p_.key_places,
         .folded = p_.folded,
         .peak_flag = p_.peak_flag,
+        .key_lists = key_lists_,
+        .ranks = p_.ranks,
         .query_turns = p_.query_sums.turns,
         .key_turns = p_.key_sums.turns,
     };
@@ -111,13 +120,19 @@ class BackwardPlan : public Pass {
 
   void by_key_tiles(const Queue& queue) {
     const auto job = spec_.fused() ? Kernel::Job::kBackward : Kernel::Job::kBackwardKeys;
-    launch(queue, {.job = job, .by_keys = spec_}, key_tiles_, spec_.block_queries,
-           spec_.tile_keys(), slice_count(greater(variant.head_dim, variant.value_dim)));
+    p_.lists = key_lists_;
+    encode_bias(p_.bias, spec_.block_queries);
+    launch(queue, {.job = job, .by_keys = spec_, .functions = functions()}, key_tiles_,
+           spec_.block_queries, spec_.tile_keys(),
+           slice_count(greater(variant.head_dim, variant.value_dim)));
   }
 
   void by_query_tiles(const Queue& queue) {
-    launch(queue, {.job = Kernel::Job::kBackwardQueries, .by_queries = query_spec_}, query_tiles_,
-           kSlabRows, query_spec_.block_keys, slice_count(variant.head_dim));
+    p_.lists = query_lists_;
+    launch(
+        queue,
+        {.job = Kernel::Job::kBackwardQueries, .by_queries = query_spec_, .functions = functions()},
+        query_tiles_, kSlabRows, query_spec_.block_keys, slice_count(variant.head_dim));
   }
 
   void launch(const Queue& queue, const Kernel& kernel, const Schedule::Launch& tiles,
@@ -130,7 +145,7 @@ class BackwardPlan : public Pass {
     for (p_.slice = 0; p_.slice < slices; ++p_.slice) queue.launch(kernel, tiles.blocks, &p_);
   }
 
-  BackwardParameters p_;
+  WithCaptures<BackwardParameters> p_;
   const BackwardProblem& problem_;
   const KeyTileSpec spec_ = backward_spec(variant);
   const QueryTileSpec query_spec_ = backward_queries_spec(variant);
@@ -140,6 +155,9 @@ class BackwardPlan : public Pass {
   const Operand grad_v_ = by_keys(problem_.grad_v, problem.value_dim);
   Schedule::Launch key_tiles_;
   Schedule::Launch query_tiles_;
+  BlockLists key_lists_;
+  BlockLists query_lists_;
+  const ScoreGradients score_gradients_{problem_, workspace};
 };
 
 }  // namespace

@@ -97,7 +97,7 @@ class Program {
 Compiled compile(const KernelName& name, int compute_capability) {
   const Nvrtc& compiler = nvrtc();
   const Target target = choose_target(compute_capability);
-  const Program program("#include \"" + name.header + "\"\n");
+  const Program program(name.prelude + "#include \"" + name.header + "\"\n");
   check_nvrtc(compiler.add_name_expression(program.handle(), name.expression.c_str()),
               "name a kernel");
 
@@ -126,7 +126,8 @@ std::string compilation_key(const KernelName& name, int compute_capability) {
   for (const std::string& option : options_for(choose_target(compute_capability))) {
     key += option + '\n';
   }
-  return key.append(embedded_digest()) + '\n' + name.header + '\n' + name.expression;
+  return key.append(embedded_digest()) + '\n' + name.header + '\n' + name.expression + '\n' +
+         name.prelude;
 }
 
 }  // namespace tilewise::cuda

@@ -12,7 +12,7 @@ class ForwardPlan : public Pass {
 
   void run() {
     const Queue queue(problem.device.index, resources.stream);
-    ForwardParameters p;
+    WithCaptures<ForwardParameters> p;
     begin(queue, p);
     RaggedSide& padded = schedule.queries();
     padded.outputs[0] = out.output();
@@ -23,6 +23,8 @@ class ForwardPlan : public Pass {
 
     p.order = tiles_.order;
     p.counter = counter_;
+    p.lists = lists_;
+    encode_bias(p.bias, kSlabRows);
     p.sinks = problem.sinks;
     q.encode(p.q, kSlabRows);
     p.pages = problem.keys.pages;
@@ -33,14 +35,16 @@ class ForwardPlan : public Pass {
       const int first_column = slice_first_panel(variant.value_dim, slice) * kPanelColumns;
       (problem.v ? v : out).encode(p.v, p.box_keys, first_column);
       p.out = out.output(first_column);
-      queue.launch({.job = Kernel::Job::kForward, .by_queries = spec_}, tiles_.blocks, &p);
+      queue.launch({.job = Kernel::Job::kForward, .by_queries = spec_, .functions = functions()},
+                   tiles_.blocks, &p);
     }
     out.copy_out(queue);
   }
 
  private:
-  const QueryTileSpec spec_ = forward_spec(variant, problem.keys.paged());
+  const QueryTileSpec spec_ = forward_spec(variant, problem.keys);
   const Schedule::Launch tiles_ = schedule.plan(query_tiling(problem, spec_), workspace);
+  const BlockLists lists_ = masks.plan_query_lists(spec_, workspace);
   TicketCounter* const counter_ = tiles_.one_tile_each ? nullptr : workspace.take<TicketCounter>();
 };
 

@@ -1,23 +1,40 @@
 #include "cuda/kernels.h"
 
+#include <atomic>
 #include <map>
 #include <mutex>
 #include <sstream>
 #include <utility>
 #include <vector>
 
+#include "cuda/emit.h"
+
 namespace tilewise::cuda {
 namespace {
 
 std::ostream& operator<<(std::ostream& text, DType dtype) {
+  if (size_of(dtype) != 2) return text << "tilewise::DType{" << static_cast<int>(dtype) << "}";
   return text << "tilewise::DType::" << (dtype == DType::kFloat16 ? "kFloat16" : "kBFloat16");
 }
 
+// Hooks that are off are left out.
 std::ostream& operator<<(std::ostream& text, const Variant& v) {
-  return text << "{.dtype=" << v.dtype << ", .head_dim=" << v.head_dim
-              << ", .value_dim=" << v.value_dim << ", .softcap=" << v.softcap
-              << ", .alibi=" << v.alibi << ", .dropout=" << v.dropout
-              << ", .prescale=" << v.prescale << "}";
+  const auto flag = [&](const char* name, bool on) {
+    if (on) text << ", ." << name << "=true";
+  };
+  text << "{.dtype=" << v.dtype << ", .head_dim=" << v.head_dim << ", .value_dim=" << v.value_dim;
+  flag("softcap", v.softcap);
+  flag("alibi", v.alibi);
+  flag("dropout", v.dropout);
+  flag("prescale", v.prescale);
+  flag("masks", v.masks);
+  flag("mask_function", v.mask_function);
+  flag("bias", v.bias);
+  if (v.bias) text << ", .bias_dtype=" << v.bias_dtype;
+  flag("bias_tiles", v.bias_tiles);
+  flag("score_function", v.score_function);
+  flag("score_gradients", v.score_gradients);
+  return text << "}";
 }
 
 std::ostream& operator<<(std::ostream& text, const QueryTileSpec& s) {
@@ -58,7 +75,7 @@ CUfunction load_once(const Kernel& kernel, int device) {
   static std::map<std::pair<int, std::string>, Loaded> all;
   const KernelName name = kernel.name();
   std::unique_lock all_lock(mutex);
-  Loaded& loaded = all[{device, name.expression}];
+  Loaded& loaded = all[{device, name.expression + name.prelude}];
   all_lock.unlock();
   const std::lock_guard lock(loaded.mutex);
   if (loaded.function == nullptr)
@@ -83,7 +100,19 @@ CUfunction find(const Kernel& kernel, int device) {
 
 }  // namespace
 
+LaunchFlag new_flag(u64* word) {
+  static std::atomic<u64> marks{0x7ff1'9e37'0000'0000};
+  return {word, marks++};
+}
+
 KernelName Kernel::name() const {
+  KernelName name = template_name();
+  if (functions.programs != nullptr)
+    name.prelude = emit_user_functions(*functions.programs, functions.large_captures);
+  return name;
+}
+
+KernelName Kernel::template_name() const {
   switch (job) {
     case Job::kForward:
       return instance("hopper", "forward", by_queries);
@@ -99,6 +128,14 @@ KernelName Kernel::name() const {
       return instance("support", "sink_gradient", dropout);
     case Job::kPrepareRagged:
       return instance("support", "prepare_ragged");
+    case Job::kExpandBlocks:
+      return instance("support", "expand_blocks");
+    case Job::kClassifyCells:
+      return instance("support", "classify_cells", functions.programs != nullptr);
+    case Job::kListBlocks:
+      return instance("support", "list_blocks");
+    case Job::kConvertScores:
+      return instance("support", "convert_scores");
     case Job::kCopy:
       break;
   }
@@ -119,6 +156,11 @@ int Kernel::threads() const {
       return SinkGradientParameters::kThreads;
     case Job::kPrepareRagged:
       return RaggedParameters::kThreads;
+    case Job::kExpandBlocks:
+    case Job::kClassifyCells:
+    case Job::kListBlocks:
+    case Job::kConvertScores:
+      return kMaskThreads;
     case Job::kCopy:
       break;
   }

@@ -3,8 +3,27 @@
 
 #include "cuda/runtime.h"
 #include "kernels/parameters.h"
+#include "problem/problem.h"
 
 namespace tilewise::cuda {
+
+// A problem's user functions, as far as they change a kernel's text.
+struct UserText {
+  const Programs* programs = nullptr;  // Good only during the call.
+  u64 hash = 0;
+  bool large_captures = false;
+
+  static UserText of(const Problem& problem) {
+    if (problem.functions == nullptr) return {};
+    return {problem.functions, problem.functions->hash, problem.large_captures};
+  }
+  bool operator==(const UserText& other) const {
+    return hash == other.hash && large_captures == other.large_captures;
+  }
+};
+
+// A flag in the workspace that reads as lowered, whatever is there.
+LaunchFlag new_flag(u64* word);
 
 // One compiled instance of a kernel. Fields that the kernel does not use keep their defaults.
 struct Kernel {
@@ -16,6 +35,10 @@ struct Kernel {
     kPrepareBackward,
     kSinkGradient,
     kPrepareRagged,
+    kExpandBlocks,
+    kClassifyCells,
+    kListBlocks,
+    kConvertScores,
     kCopy,
   };
 
@@ -24,8 +47,10 @@ struct Kernel {
   KeyTileSpec by_keys = {};
   DType dtype = DType::kBFloat16;
   bool dropout = false;
+  UserText functions = {};
 
   KernelName name() const;
+  KernelName template_name() const;  // Without the user's functions.
   int threads() const;
   int shared_bytes() const;
   bool operator==(const Kernel&) const = default;

@@ -17,7 +17,7 @@ Operand::Operand(const View& view, const Layout& layout, int batch, int heads, i
       batch_(batch),
       heads_(heads),
       columns_(columns) {
-  if (!view || addressable()) return;
+  if (!view || is_addressable(view, entries(), tokens(), heads, columns)) return;
   view_.dim_stride = 1;
   view_.head_stride = round_up(columns, kChunk);
   view_.token_stride = heads * view_.head_stride;
@@ -25,13 +25,13 @@ Operand::Operand(const View& view, const Layout& layout, int batch, int heads, i
   view_.data = workspace.take<u16>(entries() * tokens() * view_.token_stride);
 }
 
-bool Operand::addressable() const {
+bool is_addressable(const View& view, i64 entries, int tokens, int heads, int columns) {
   const auto fits = [](i64 size, i64 stride) {
     return size == 1 || (stride >= 0 && stride < kMaxStride && stride % kChunk == 0);
   };
-  return reinterpret_cast<std::uintptr_t>(view_.data) % (kChunk * kElementBytes) == 0 &&
-         view_.dim_stride == 1 && columns_ % kChunk == 0 && fits(heads_, view_.head_stride) &&
-         fits(tokens(), view_.token_stride) && fits(entries(), view_.batch_stride);
+  return reinterpret_cast<std::uintptr_t>(view.data) % (kChunk * kElementBytes) == 0 &&
+         view.dim_stride == 1 && columns % kChunk == 0 && fits(heads, view.head_stride) &&
+         fits(tokens, view.token_stride) && fits(entries, view.batch_stride);
 }
 
 void Operand::copy_in(const Queue& queue) const {

@@ -7,6 +7,15 @@
 
 namespace tilewise::cuda {
 
+// Whether a tensor needs no copy.
+bool is_addressable(const View& view, i64 entries, int tokens, int heads, int columns);
+
+// A bias, with its keys as columns.
+constexpr View as_rows(const ScoreView& bias) {
+  return {bias.data,         bias.dtype,       bias.batch_stride,
+          bias.query_stride, bias.head_stride, bias.key_stride};
+}
+
 class Operand {
  public:
   Operand(const View& view, const Layout& layout, int batch, int heads, int columns,
@@ -23,7 +32,6 @@ class Operand {
   void encode(MappedTensor& tensor, int rows, int first_column = 0) const;
 
  private:
-  bool addressable() const;
   // The sizes of the tensor's first two axes.
   i64 entries() const {
     if (layout_.paged()) return layout_.pages.count;

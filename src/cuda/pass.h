@@ -1,6 +1,7 @@
 // What the forward's and the backward's plans share.
 #pragma once
 
+#include "cuda/masks.h"
 #include "cuda/operand.h"
 #include "cuda/schedule.h"
 #include "cuda/specs.h"
@@ -10,8 +11,11 @@ namespace tilewise::cuda {
 
 // A plan follows from what the host knows: shapes, strides and options. Lengths stay on the device.
 struct Pass {
-  Pass(const Problem& problem, const Resources& resources)
-      : problem(problem), resources(resources), workspace(resources) {}
+  Pass(const Problem& problem, const Resources& resources, bool score_gradients = false)
+      : problem(problem),
+        resources(resources),
+        variant(variant_of(problem, score_gradients)),
+        workspace(resources) {}
 
   Operand by_queries(const View& view, int columns) {
     return {view, problem.queries, problem.batch, problem.heads, columns, workspace};
@@ -20,23 +24,35 @@ struct Pass {
     return {view, problem.keys, problem.batch, problem.key_heads, columns, workspace};
   }
 
-  // Checks the workspace, and queues the copies of the inputs.
-  void begin(const Queue& queue, AttentionParameters& parameters) const {
+  // Checks the workspace, and queues the copies of the inputs and the lists of blocks.
+  template <class Parameters>
+  void begin(const Queue& queue, WithCaptures<Parameters>& parameters) const {
     workspace.check_size();
     for (const Operand* input : {&q, &k, &v}) input->copy_in(queue);
     parameters.mask = problem.mask;
     parameters.scores = score_parameters(problem, variant);
+    parameters.masks = masks.masks();
+    if (variant.has_function()) parameters.captures = *problem.captures;
+    masks.prepare(queue);
+  }
+
+  UserText functions() const { return variant.has_function() ? UserText::of(problem) : UserText{}; }
+
+  void encode_bias(MappedTensor& tensor, int rows) {
+    if (variant.bias_tiles)
+      by_queries(as_rows(problem.bias), problem.keys.tokens).encode(tensor, rows);
   }
 
   const Problem& problem;
   const Resources& resources;
-  const Variant variant = variant_of(problem);
+  const Variant variant;
   Workspace workspace;
   const Operand q = by_queries(problem.q, problem.head_dim);
   const Operand k = by_keys(problem.k, problem.head_dim);
   const Operand v = by_keys(problem.v, problem.value_dim);
   const Operand out = by_queries(problem.out, problem.value_dim);
   Schedule schedule{problem, workspace};
+  MaskPlan masks{problem, variant, workspace};
 };
 
 }  // namespace tilewise::cuda

@@ -31,8 +31,9 @@ class DeviceScope {
 
 // One instance of a kernel template.
 struct KernelName {
-  std::string header;      // An embedded file, such as "kernels/hopper/forward.cuh".
-  std::string expression;  // Such as "tilewise::hopper::forward<tilewise::ForwardSpec{...}>".
+  std::string header;        // An embedded file, such as "kernels/hopper/forward.cuh".
+  std::string expression;    // Such as "tilewise::hopper::forward<tilewise::ForwardSpec{...}>".
+  std::string prelude = {};  // Text that comes before the header.
 };
 
 struct Compiled {

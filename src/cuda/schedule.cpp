@@ -11,12 +11,6 @@ namespace {
 
 std::atomic<FaultReport*> fault_report{nullptr};
 
-FaultReport* make_fault_report() {
-  static auto* const report = static_cast<FaultReport*>(allocate_mapped(sizeof(FaultReport)));
-  fault_report = report;
-  return report;
-}
-
 // No sequence of a packed batch has more than one tile that is not full, or one slab.
 i64 most_tickets(const Tiling& tiling, const Layout& layout, int batch) {
   const i64 slabs = ceil_div(layout.tokens, kSlabRows) + (layout.packed() ? batch : 0);
@@ -25,6 +19,12 @@ i64 most_tickets(const Tiling& tiling, const Layout& layout, int batch) {
 }
 
 }  // namespace
+
+FaultReport* make_fault_report() {
+  static auto* const report = static_cast<FaultReport*>(allocate_mapped(sizeof(FaultReport)));
+  fault_report = report;
+  return report;
+}
 
 void throw_reported_fault() {
   FaultReport* const report = fault_report;

@@ -1,7 +1,9 @@
 #include "cuda/specs.h"
 
+#include <bit>
 #include <numeric>
 
+#include "cuda/operand.h"
 #include "cuda/runtime.h"
 
 namespace tilewise::cuda {
@@ -9,8 +11,13 @@ namespace {
 
 // What is left for tiles, beside barriers and small records.
 constexpr int kTileBytes = kHopperSharedBytes - 3 * 1024;
+constexpr int kTicketBytes = 2 * 1024;  // More, for dropout in the forward.
 
 constexpr int row_bytes(int columns) { return panels(columns) * kPanelColumns * 2; }
+
+constexpr int bias_bytes(const QueryTileSpec& spec, int keys) {
+  return spec.variant.bias_tiles ? 2 * spec.warpgroups * kSlabRows * row_bytes(keys) : 0;
+}
 
 // Gives K and V the stages that fit in `bytes`, two at the least and four at the most.
 void add_stages(QueryTileSpec& spec, int bytes) {
@@ -20,14 +27,51 @@ void add_stages(QueryTileSpec& spec, int bytes) {
   spec.key_stages = clamp((bytes - spec.value_stages * value_bytes) / key_bytes, 2, 4);
 }
 
-// The most keys, in sixteens, for which two stages of K and V fit in `bytes`.
-int keys_fitting(const Variant& variant, int bytes) {
-  return round_down(bytes / (2 * (row_bytes(variant.head_dim) + row_bytes(variant.value_dim))), 16);
+// The most keys, up to `most`, for which two stages of K, V and the bias fit in `bytes`. Under
+// masks, a block must be a whole number of cells, or a whole fraction of one.
+int keys_fitting(const QueryTileSpec& spec, int most, int bytes) {
+  const Variant& variant = spec.variant;
+  int keys = most;
+  while (2 * keys * (row_bytes(variant.head_dim) + row_bytes(variant.value_dim)) +
+                 bias_bytes(spec, keys) >
+             bytes ||
+         (variant.masks && !std::has_single_bit(static_cast<unsigned>(keys)))) {
+    keys -= 16;
+  }
+  return keys;
+}
+
+int widest_useful_block(const Layout& keys, const Variant& variant) {
+  return keys.packed() || keys.paged() || variant.masks ? 128
+                                                        : round_up(clamp(keys.tokens, 64, 128), 32);
+}
+
+// Wider heads leave no room for them.
+bool has_bias_tiles(const Problem& problem) {
+  return problem.bias && problem.bias.dtype == problem.dtype &&
+         greater(problem.head_dim, problem.value_dim) <= KeyTileSpec::kMaxFusedDim &&
+         is_addressable(as_rows(problem.bias), problem.batch, problem.queries.tokens, problem.heads,
+                        problem.keys.tokens);
+}
+
+// Hooks that need registers of their own.
+bool has_large_hooks(const Variant& variant) {
+  return variant.masks || variant.score_function || variant.bias != variant.bias_tiles;
+}
+
+// Narrow heads wait on the exponentials, as do wider ones under softcap, and a third warpgroup
+// keeps that unit busy. Each then has 160 registers and not 232, and tiles have 192 rows, which fit
+// the blocks of most masks badly.
+bool suits_three_warpgroups(const Variant& variant) {
+  return !has_large_hooks(variant) &&
+         greater(variant.head_dim, variant.value_dim) <= (variant.bias      ? 64
+                                                          : variant.softcap ? 128
+                                                                            : 96);
 }
 
 }  // namespace
 
-Variant variant_of(const Problem& problem) {
+Variant variant_of(const Problem& problem, bool score_gradients) {
   const DeviceInfo& device = device_info(problem.device.index);
   if (device.compute_capability != 90) {
     throw UnsupportedError(
@@ -49,39 +93,50 @@ Variant variant_of(const Problem& problem) {
           .softcap = softcap,
           .alibi = static_cast<bool>(problem.alibi_slopes),
           .dropout = static_cast<bool>(problem.dropout),
-          .prescale = !softcap && !ordinary_scale};
+          .prescale = !softcap && !ordinary_scale,
+          .masks = problem.has_scores() &&
+                   (problem.mask_tensor || problem.block_mask || problem.has_mask_function()),
+          .mask_function = problem.has_scores() && problem.has_mask_function(),
+          .bias = static_cast<bool>(problem.bias),
+          .bias_dtype = problem.bias ? problem.bias.dtype : DType::kFloat32,
+          .bias_tiles = has_bias_tiles(problem),
+          .score_function = problem.has_scores() && problem.has_score_function(),
+          .score_gradients = score_gradients};
 }
 
 ScoreParameters score_parameters(const Problem& problem, const Variant& variant) {
-  const double unit = variant.softcap ? problem.softcap : variant.prescale ? 1 : problem.scale;
-  return {.unit = static_cast<float>(unit),
-          .dot_factor = static_cast<float>(problem.scale / unit),
-          .alibi_slopes = problem.alibi_slopes,
-          .dropout = problem.dropout,
-          .keep_scale = static_cast<float>(problem.dropout.keep_scale),
-          .dropout_state = problem.dropout_state};
+  double unit = variant.softcap ? problem.softcap : problem.scale;
+  if (variant.prescale || variant.adds_scores()) unit = 1;
+  return {
+      .unit = static_cast<float>(unit),
+      .dot_factor = static_cast<float>(problem.scale / (variant.softcap ? problem.softcap : unit)),
+      .cap = static_cast<float>(problem.softcap / unit),
+      .alibi_slopes = problem.alibi_slopes,
+      .bias = problem.bias,
+      .dropout = problem.dropout,
+      .keep_scale = static_cast<float>(problem.dropout.keep_scale),
+      .dropout_state = problem.dropout_state};
 }
 
-QueryTileSpec forward_spec(const Variant& variant, bool paged) {
-  QueryTileSpec spec{.variant = variant, .paged = paged};
+QueryTileSpec forward_spec(const Variant& variant, const Layout& keys) {
+  QueryTileSpec spec{.variant = variant, .paged = keys.paged()};
   const int columns = spec.variant.value_dim = slice_columns(variant.value_dim);
   const int query_bytes = kSlabRows * row_bytes(variant.head_dim);
-  // Narrow heads wait on the exponentials, and a third warpgroup keeps that unit busy. Each then
-  // has 160 registers and not 232.
-  const bool narrow = greater(variant.head_dim, columns) <= 96;
+  const bool narrow = suits_three_warpgroups(spec.variant);
   spec.warpgroups = narrow ? 3 : variant.head_dim <= 384 ? 2 : 1;
-  const int registers = narrow ? 128 : 192;  // For S, P, O and Q.
-  spec.query_stages = variant.head_dim <= kPanelColumns && narrow ? 2 : 1;
+  const int registers = narrow ? 128 : has_large_hooks(variant) ? 176 : 192;  // For S, P, O and Q.
+  spec.query_stages = variant.head_dim <= kPanelColumns && !variant.bias_tiles ? 2 : 1;
 
   const int scratch_bytes = kSlabRows * row_bytes(kPanelColumns);
-  const int bytes =
-      kTileBytes - spec.warpgroups * (spec.query_stages * query_bytes + scratch_bytes);
+  const int bytes = kTileBytes - (variant.dropout ? kTicketBytes : 0) -
+                    spec.warpgroups * (spec.query_stages * query_bytes + scratch_bytes);
   const int keys_in_registers = round_down((registers - columns / 2) * 4 / 3, 32);
-  spec.block_keys = lesser(lesser(keys_in_registers, 128), keys_fitting(spec.variant, bytes));
+  spec.block_keys =
+      keys_fitting(spec, lesser(keys_in_registers, widest_useful_block(keys, variant)), bytes);
   const int spare_registers = registers - spec.block_keys * 3 / 4 - columns / 2;
   spec.register_panels = narrow ? 0 : lesser(spare_registers / 16, panels(variant.head_dim));
   spec.take_turns = spec.warpgroups == 2 && spec.block_keys > kSlabRows;
-  add_stages(spec, bytes);
+  add_stages(spec, bytes - bias_bytes(spec, spec.block_keys));
   return spec;
 }
 
@@ -90,7 +145,7 @@ QueryTileSpec backward_queries_spec(const Variant& variant) {
   const int held_bytes = kSlabRows * (row_bytes(variant.head_dim) + row_bytes(variant.value_dim));
   spec.warpgroups = held_bytes <= 64 * 1024 ? 2 : 1;
   const int bytes = kTileBytes - spec.warpgroups * held_bytes;
-  spec.block_keys = lesser(keys_fitting(variant, bytes), 64);
+  spec.block_keys = keys_fitting(spec, 64, bytes);
   add_stages(spec, bytes);
   spec.take_turns = spec.warpgroups > 1;
   return spec;
@@ -103,11 +158,11 @@ KeyTileSpec backward_spec(const Variant& variant) {
     spec.block_queries = bytes <= 1024 ? 64 : bytes <= 1536 ? 32 : 16;
   } else if (greater(variant.head_dim, variant.value_dim) <= kPanelColumns) {
     spec.block_queries = 128;
-    spec.key_stages = 2;
+    spec.key_stages = variant.bias_tiles ? 1 : 2;
   } else {
     // Each warpgroup's piece of dQ is a panel, so there must be two.
     spec.variant.head_dim = greater(variant.head_dim, kPanelColumns + 16);
-    spec.key_stages = 2;
+    spec.key_stages = variant.bias_tiles ? 1 : 2;
   }
   return spec;
 }

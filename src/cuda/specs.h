@@ -7,11 +7,11 @@
 namespace tilewise::cuda {
 
 // Throws UnsupportedError for what the GPU kernels do not cover.
-Variant variant_of(const Problem& problem);
+Variant variant_of(const Problem& problem, bool score_gradients = false);
 ScoreParameters score_parameters(const Problem& problem, const Variant& variant);
 
-// These depend on the variant alone, so that new lengths compile nothing.
-QueryTileSpec forward_spec(const Variant& variant, bool paged);
+// New lengths compile nothing, but for two narrower forwards, for batches with very few keys.
+QueryTileSpec forward_spec(const Variant& variant, const Layout& keys);
 QueryTileSpec backward_queries_spec(const Variant& variant);
 KeyTileSpec backward_spec(const Variant& variant);
 

@@ -13,6 +13,16 @@ bool is_triangular(const MaskRule& mask) {
   return mask.right < kUnbounded && mask.left == kUnbounded;
 }
 
+// Whether tiles differ in length.
+bool is_uneven(const Problem& problem, const Variant& variant) {
+  return problem.mask.hides_keys() || variant.masks;
+}
+
+// A head's bias is larger than its keys, so that is what should stay in the cache.
+bool shares_bias(const Problem& problem) {
+  return problem.bias && problem.bias.batch_stride == 0 && problem.bias.query_stride != 0;
+}
+
 // The streamed rows of one head that fill this share of the L2 cache. Each half of the cache keeps
 // its own copy of what it reads, and other tensors pass through it, so useful shares are small.
 int rows_in_cache(const Problem& problem, double share) {
@@ -73,12 +83,17 @@ int usable_multiprocessors(const Problem& problem) {
 }
 
 Tiling query_tiling(const Problem& problem, const QueryTileSpec& spec) {
-  return {.slabs_per_tile = spec.warpgroups,
-          .heads_per_unit = problem.group_size(),
-          .units = problem.key_heads,
-          .section_rows = rows_in_cache(problem, kSectionShare),
-          .closing_rows = rows_in_cache(problem, kClosingShare),
-          .closing_tickets = problem.mask.hides_keys() ? 3 * usable_multiprocessors(problem) : 0};
+  const bool listed = spec.variant.masks;  // Each head has lists of its own.
+  return {
+      .slabs_per_tile = spec.warpgroups,
+      .heads_per_unit = listed ? 1 : problem.group_size(),
+      .units = listed ? problem.heads : problem.key_heads,
+      .section_rows = rows_in_cache(problem, kSectionShare),
+      .closing_rows = rows_in_cache(problem, kClosingShare),
+      .closing_tickets = is_uneven(problem, spec.variant) ? 3 * usable_multiprocessors(problem) : 0,
+      .units_per_key_head = listed ? problem.group_size() : 1,
+      .whole_tiles = listed,
+      .batch_inner = shares_bias(problem)};
 }
 
 // Heads are split first. Splitting the queries costs memory that ungrouped heads would not
@@ -95,12 +110,12 @@ KeySplit key_split(const Problem& problem, const KeyTileSpec& spec) {
   for (int parts = 2; parts <= lesser(group, kMostParts); ++parts) {
     if (group % parts == 0) consider(parts, 1);
   }
-  if (work.has_few_tiles()) {
+  if (work.has_few_tiles() && !spec.variant.masks) {
     for (int parts = 2; parts <= lesser(work.blocks(), kMostParts / group); ++parts)
       consider(group, parts);
   }
   const bool triangular = is_triangular(problem.mask);
-  best.reverses = triangular && spec.fused() && best.head_parts == group;
+  best.reverses = triangular && !spec.variant.masks && spec.fused() && best.head_parts == group;
   best.head_by_head = !triangular;
   return best;
 }
@@ -110,7 +125,9 @@ KeySplit key_split(const Problem& problem, const KeyTileSpec& spec) {
 // stay in the cache. Every multiprocessor streams a block at each step.
 Tiling key_tiling(const Problem& problem, const KeyTileSpec& spec, const KeySplit& split) {
   const int multiprocessors = usable_multiprocessors(problem);
-  const int lead_steps = split.reverses ? 1 : 2;
+  const int lead_steps = split.reverses       ? 1
+                         : spec.variant.masks ? 4
+                                              : 2;  // Masks leave fewer steps.
   const auto of_one_head = [&](i64 rows) {
     return static_cast<int>(rows * split.parts() / split.group_size);
   };
@@ -120,7 +137,8 @@ Tiling key_tiling(const Problem& problem, const KeyTileSpec& spec, const KeySpli
       .units = problem.key_heads * split.parts(),
       .section_rows = of_one_head(spec.fused() ? lead_steps * multiprocessors * spec.block_queries
                                                : rows_in_cache(problem, kSectionShare)),
-      .closing_tickets = problem.mask.hides_keys() ? multiprocessors * 5 / 4 : 0};
+      .closing_tickets = is_uneven(problem, spec.variant) ? multiprocessors * 5 / 4 : 0,
+      .batch_inner = shares_bias(problem)};
 }
 
 }  // namespace tilewise::cuda

@@ -17,12 +17,6 @@ inline void refuse_unbuilt(const Problem& problem) {
   refuse_if(problem.head_dim > kMaxHeadDim, "head sizes above 512");
   refuse_if(problem.key_dtype != problem.dtype, "a float8 cache");
   refuse_if(problem.batch_invariant, "batch_invariant");
-
-  refuse_if(static_cast<bool>(problem.mask_tensor), "a mask tensor");
-  refuse_if(static_cast<bool>(problem.bias), "a bias");
-  refuse_if(static_cast<bool>(problem.block_mask), "a block mask");
-  refuse_if(problem.has_mask_function(), "a mask function");
-  refuse_if(problem.has_score_function(), "a score function");
 }
 
 }  // namespace tilewise::cuda

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "kernels/spec.h"
+#include "rules/cells.h"
 #include "rules/dropout.h"
+#include "rules/functions.h"
 #include "rules/key_tile.h"
 #include "rules/rows.h"
 #include "rules/work_order.h"
@@ -56,21 +58,52 @@ constexpr float kLargestOrdinaryScore = 256;
 struct ScoreParameters {
   float unit = 1;
   float dot_factor = 1;  // x = tanh(dot_factor * dot) under softcap, dot_factor * dot if prescaled.
+  float cap = 1;         // Softcap, in units.
   View alibi_slopes = {};
+  ScoreView bias = {};
   DropoutRule dropout = {};
   float keep_scale = 1;
   Indices dropout_state = {};
 };
 
+struct TensorMasks {
+  ScoreView tensor = {};
+  Grid<BlockState> states = {};  // Of a block mask.
+  int block_queries = 1;
+  int block_keys = 1;
+  Grid<unsigned char> cells = {};
+  int last_query = 0;
+  int last_key = 0;
+};
+
+// Only kernels with user functions take what those capture. The host always passes it.
+template <class Parameters>
+struct WithCaptures : Parameters {
+  Captures captures;
+};
+template <class Parameters, bool kFunctions>
+using Capturing = Either<kFunctions, WithCaptures<Parameters>, Parameters>;
+
+template <class Parameters>
+constexpr const Captures* captures_of(const Parameters& /*p*/) {
+  return nullptr;
+}
+template <class Parameters>
+constexpr const Captures* captures_of(const WithCaptures<Parameters>& p) {
+  return &p.captures;
+}
+
 // Common to all the attention kernels.
 struct AttentionParameters {
-  MappedTensor q, k, v;
+  MappedTensor q, k, v, bias;
   PageTable pages;
   int box_keys = 1;  // Paged keys come this many at a time.
   WorkOrder order;
   TicketCounter* counter = nullptr;
   MaskRule mask;
   ScoreParameters scores;
+  TensorMasks masks;
+  BlockLists lists;
 };
 
 // Rows that begin on 16 bytes, and have a multiple of 8 adjacent columns.
@@ -126,9 +159,8 @@ struct OrderedSums {
   int* turns = nullptr;
 };
 
-// Raised if any row has a peak. Each launch has its own mark, so the flag needs no clearing, and a
-// stale one costs only a look at each block's peaks.
-struct PeakFlag {
+// Each launch has its own mark, so the flag needs no clearing.
+struct LaunchFlag {
   u64* word = nullptr;
   u64 mark = 0;
 
@@ -145,10 +177,13 @@ struct BackwardParameters : AttentionParameters {
   KeySplit split;
   RowRecords statistics;
   FoldedStatistics* folded = nullptr;  // Optional. Placed as the statistics are.
-  PeakFlag peak_flag;
+  LaunchFlag peak_flag;    // If any row has a peak. A stale one costs only a look at each block's.
   OrderedSums query_sums;  // Placed as the statistics are.
   RowRecords key_places;
   OrderedSums key_sums;
+  BlockLists ranks;  // Under masks, each key tile's turn at each block of dQ.
+  ScoreView grad_bias;
+  bool sums_grad_bias = false;  // It is then float32, and shared by several scores.
 };
 
 struct PrepareParameters {
@@ -162,7 +197,8 @@ struct PrepareParameters {
   View lse, lse_residual, grad_lse, delta;
   RowRecords statistics, key_places;
   FoldedStatistics* folded = nullptr;  // Optional. Placed as the statistics are.
-  PeakFlag peak_flag;
+  LaunchFlag peak_flag;
+  BlockLists key_lists, ranks;
   int* query_turns = nullptr;  // Optional.
   int* key_turns = nullptr;    // Optional.
 
@@ -207,6 +243,39 @@ struct RaggedParameters {
   FaultReport* report = nullptr;
 
   static constexpr int kThreads = 512;
+};
+
+constexpr int kMaskThreads = 256;
+
+struct SharedFaultReport {
+  FaultReport* to = nullptr;
+  LaunchFlag claim;
+};
+
+struct ExpandParameters {
+  BlockMaskRule rule;
+  Grid<BlockState> states;
+  SharedFaultReport report;
+};
+
+struct ClassifyParameters {
+  TensorMasks masks;
+  Visibility visibility;
+  bool asks_scores = false;
+};
+
+struct ListParameters {
+  Grid<unsigned char> cells;
+  BlockLists lists[2];
+  BlockLists ranks;
+};
+
+struct ConvertParameters {
+  const float* from = nullptr;  // Row-major. Null: zeros.
+  ScoreView to;
+  i64 shape[4] = {};
+
+  static constexpr i64 kPieceColumns = 1024;
 };
 
 // Copies 16-bit elements between any two layouts. Further columns of `to` are set to zero.

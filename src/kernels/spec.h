@@ -34,7 +34,18 @@ struct Variant {
   bool alibi = false;
   bool dropout = false;
   bool prescale = false;  // The scale is not an ordinary positive number, so it is applied first.
+  bool masks = false;     // From tensors, blocks or a function: tiles then follow lists of blocks.
+  bool mask_function = false;
+  bool bias = false;
+  DType bias_dtype = DType::kFloat32;
+  bool bias_tiles = false;  // The copy engine can bring the bias.
+  bool score_function = false;
+  bool score_gradients = false;  // The bias, or a tensor that the function reads, wants one.
 
+  // Whether scores must be in their own units, with nothing left to scale.
+  constexpr bool adds_scores() const { return bias || score_function; }
+  constexpr bool prescales() const { return !softcap && (prescale || adds_scores()); }
+  constexpr bool has_function() const { return mask_function || score_function; }
   bool operator==(const Variant&) const = default;
 };
 
@@ -69,13 +80,18 @@ struct KeyTileSpec {
     return greater(variant.head_dim, variant.value_dim) <= kMaxFusedDim;
   }
   // Whether the statistics are subtracted by the tensor cores: see FoldedStatistics.
-  constexpr bool folds() const { return !variant.softcap && !variant.prescale && !variant.dropout; }
+  constexpr bool folds() const {
+    return !variant.softcap && !variant.prescale && !variant.dropout && !variant.score_function &&
+           !variant.score_gradients;
+  }
   constexpr int slabs() const { return fused() ? kWarpgroups : 1; }
   constexpr int tile_keys() const { return slabs() * kSlabRows; }
   constexpr int threads() const { return (kWarpgroups + 1) * kWarpgroupThreads; }
   constexpr int summed_columns() const {
     return slice_columns(variant.head_dim) + slice_columns(variant.value_dim);
   }
+  // With two blocks of 128 queries in flight, the warpgroups must share one tile of bias.
+  constexpr int bias_slots() const { return block_queries > kSlabRows ? 1 : kWarpgroups; }
   // Each warpgroup of the fused kernel computes 64 rows of dQ, this wide.
   constexpr int piece_columns() const { return lesser(variant.head_dim, kPanelColumns); }
   // In float32, and wide enough to serve as a 16-bit panel too.

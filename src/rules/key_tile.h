@@ -6,6 +6,7 @@
 #pragma once
 
 #include "rules/blocks.h"
+#include "rules/cells.h"
 #include "rules/work_order.h"
 
 namespace tilewise {
@@ -87,6 +88,7 @@ struct KeyTile {
   Interval keys = {};   // May run past the sequence's end.
   Interval heads = {};  // Each query block is visited once for each of these.
   Blocks blocks = {};
+  const int* listed = nullptr;  // If set, `blocks` counts through these entries.
   bool head_by_head = false;
   Interval finished_queries = {};  // They see no tile of a later turn.
   Turn turn = {};                  // For dK and dV. A tile with no blocks takes no turn.
@@ -119,6 +121,22 @@ struct KeyTile {
     if (split.parts() > 1 && blocks.count > 0) {
       keep_part(place.unit - key_head * split.parts(), split, block_queries);
     }
+  }
+
+  // After set(): the blocks come from a list instead. Needs a split by heads alone.
+  constexpr void follow_list(const BlockLists& lists) {
+    const auto list = ListedBlocks::from(
+        lists.grid.row(sequence.index, key_head, quotient(keys.begin, lists.tile_rows)));
+    listed = list.entries;
+    blocks = {.count = list.count, .rising = true};
+  }
+
+  constexpr Turn listed_turn(const BlockLists& ranks, int first_query, int block_queries,
+                             int tile_keys) const {
+    const auto list =
+        ListedBlocks::from(ranks.grid.row(sequence.index, key_head, first_query / block_queries));
+    const int rank = list.entries[keys.begin / tile_keys];
+    return {rank, rank == list.count - 1};
   }
 
   constexpr Steps steps(int block_queries) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "rules/blocks.h"
+#include "rules/cells.h"
 #include "rules/work_order.h"
 
 namespace tilewise {
@@ -27,6 +28,7 @@ struct QueryTile {
   Visibility visibility = {};
   int key_head = 0;
   QuerySlab slabs[kSlabs] = {};
+  ListedBlocks listed = {};
 
   // The slabs' blocks differ only in which of them are partial.
   constexpr const Blocks& blocks() const { return slabs[0].blocks; }
@@ -45,6 +47,8 @@ struct QueryTile {
       sequence = found;
       visibility = seen;
       key_head = place.unit;
+      if (order.tiling.units_per_key_head > 1)
+        key_head = quotient(key_head, order.tiling.units_per_key_head);
     }
 
     const int group = order.tiling.heads_per_unit;
@@ -66,6 +70,16 @@ struct QueryTile {
         .first_row = first_row,
         .blocks = blocks,
         .skipped = blocks.count - (index < 0 ? 0 : clamp(needed, 1, blocks.count))};
+  }
+
+  // After set(): the blocks come from a list instead. Needs whole tiles of one head.
+  constexpr void follow_list(const BlockLists& lists, int slab) {
+    QuerySlab& own = slabs[slab];
+    const auto list = ListedBlocks::from(
+        lists.grid.row(sequence.index, own.head, own.first_row / (kSlabs * kSlabRows)));
+    if (slab == 0) listed = list;
+    own.blocks.count = list.count;
+    own.skipped = own.first_row < sequence.queries.length ? 0 : list.count;
   }
 };
 

@@ -32,13 +32,19 @@ struct Tiling {
   int section_rows = 1;           // How many streamed rows, over all its units, a section may have.
   int closing_rows = kMaxTokens;  // The same, for the closing section.
   int closing_tickets = 0;        // About how many that should have.
-  int least_rows = 0;             // Sequences that hold fewer are left to another kernel.
+  int units_per_key_head = 1;
+  bool whole_tiles = false;  // Tiles begin at multiples of their size.
+  bool batch_inner = false;  // Consecutive units are one head of different sequences.
+  int least_rows = 0;        // Sequences that hold fewer are left to another kernel.
 
   constexpr int held_rows(const Sequence& s) const { return (by_keys ? s.keys : s.queries).length; }
   constexpr int streamed_rows(const Sequence& s) const {
     return (by_keys ? s.queries : s.keys).length;
   }
-  constexpr int slabs(int rows) const { return ceil_div(rows, kSlabRows) * heads_per_unit; }
+  constexpr int slabs(int rows) const {
+    const int count = ceil_div(rows, kSlabRows) * heads_per_unit;
+    return whole_tiles ? round_up(count, slabs_per_tile) : count;
+  }
   constexpr int tiles_per_unit(int rows) const {
     return rows < least_rows ? 0 : ceil_div(slabs(rows), slabs_per_tile);
   }
@@ -114,9 +120,12 @@ struct WorkOrder {
       return table[line].sections.place(ticket - table[line].first_ticket);
     }
     const TilePlace found = sections.place(ticket);
-    const int index = quotient(found.unit, tiling.units);
+    const int inner_count = tiling.batch_inner ? batch : tiling.units;
+    const int outer = quotient(found.unit, inner_count);
+    const int inner = found.unit - outer * inner_count;
+    const int index = tiling.batch_inner ? inner : outer;
     sequence = {index, uniform.queries, uniform.keys, index};
-    return {found.unit - index * tiling.units, found.rank, found.closing};
+    return {tiling.batch_inner ? outer : inner, found.rank, found.closing};
   }
 };
 

@@ -16,6 +16,8 @@ using Job = Kernel::Job;
 using ::testing::HasSubstr;
 using ::testing::Not;
 
+constexpr Layout kLongKeys{.tokens = 4096};
+
 // The assembler reports serialised wgmma, and an ignored register budget, only as notes (C75xx).
 void expect_clean(const std::vector<Kernel>& kernels) {
   std::vector<std::future<Compiled>> results;
@@ -33,7 +35,7 @@ void expect_clean(const std::vector<Kernel>& kernels) {
 
 void expect_clean_passes(const Variant& variant) {
   std::vector<Kernel> kernels{
-      {.job = Job::kForward, .by_queries = forward_spec(variant, /*paged=*/false)}};
+      {.job = Job::kForward, .by_queries = forward_spec(variant, kLongKeys)}};
   const KeyTileSpec spec = backward_spec(variant);
   kernels.push_back({.job = spec.fused() ? Job::kBackward : Job::kBackwardKeys, .by_keys = spec});
   if (!spec.fused())
@@ -56,8 +58,22 @@ TEST(Kernels, EveryHook) {
       {.dtype = DType::kFloat16, .head_dim = 256, .value_dim = 256, .prescale = true});
 }
 
+TEST(Kernels, MasksAndBiases) {
+  expect_clean_passes({.masks = true});
+  expect_clean_passes({.head_dim = 64,
+                       .value_dim = 64,
+                       .bias = true,
+                       .bias_dtype = DType::kBFloat16,
+                       .bias_tiles = true});
+  expect_clean({{.job = Job::kExpandBlocks},
+                {.job = Job::kClassifyCells},
+                {.job = Job::kListBlocks},
+                {.job = Job::kConvertScores}});
+}
+
 TEST(Kernels, PagedKeysAndSupport) {
-  expect_clean({{.job = Job::kForward, .by_queries = forward_spec({}, /*paged=*/true)},
+  expect_clean({{.job = Job::kForward,
+                 .by_queries = forward_spec({}, {.tokens = 4096, .pages = {.size = 16}})},
                 {.job = Job::kPrepareBackward},
                 {.job = Job::kPrepareBackward, .dtype = DType::kFloat16, .dropout = true},
                 {.job = Job::kSinkGradient},

@@ -52,26 +52,26 @@ def on(device, x):
 @pytest.mark.parametrize(
     "kind", ["mask", "bias", "float32 bias", "bias with -inf", "blocks", "all"]
 )
-def test_random_calls(device, kind):
-    for seed in range(5):
-        pick = random.Random(f"{kind} {seed}")
-        queries, keys = pick.choice([1, 64, 129, 200, 300]), pick.choice([7, 128, 255, 330, 512])
-        shape = (2, 4, queries, keys)
-        options = pick.choice([{}, {}, {"causal": True}, {"window": (70, 30)}])
-        if kind in ("mask", "all"):
-            options["mask"] = on(device, random_layout(pick, patchy_mask(pick, shape)))
-        if "bias" in kind or kind == "all":
-            bias = randn(*shape, dtype=torch.float32 if "float32" in kind else BF16)
-            if "-inf" in kind:
-                bias = bias.masked_fill(~patchy_mask(pick, shape), -math.inf)
-            options["bias"] = on(device, random_layout(pick, bias))
-        if kind in ("blocks", "all"):
-            size = options["block_size"] = pick.choice([(128, 128), (64, 256), (16, 16), (50, 33)])
-            grid = torch.rand(2, 4, -(-queries // size[0]), -(-keys // size[1])) < 0.6
-            options["block_mask"] = grid[: pick.randint(1, 2), : pick.choice([1, 4])].to(device)
-        label = f"{kind} {seed}: " + str({k: getattr(x, "shape", x) for k, x in options.items()})
-        grad_lse = torch.randn(shape[:3]).to(device) if seed == 0 else None
-        check(*inputs(device, queries, keys), None, grad_lse, label=label, strict=False, **options)
+@pytest.mark.parametrize("seed", range(5))
+def test_random_calls(device, kind, seed):
+    pick = random.Random(f"{kind} {seed}")
+    queries, keys = pick.choice([1, 64, 129, 200, 300]), pick.choice([7, 128, 255, 330, 512])
+    shape = (2, 4, queries, keys)
+    options = pick.choice([{}, {}, {"causal": True}, {"window": (70, 30)}])
+    if kind in ("mask", "all"):
+        options["mask"] = on(device, random_layout(pick, patchy_mask(pick, shape)))
+    if "bias" in kind or kind == "all":
+        bias = randn(*shape, dtype=torch.float32 if "float32" in kind else BF16)
+        if "-inf" in kind:
+            bias = bias.masked_fill(~patchy_mask(pick, shape), -math.inf)
+        options["bias"] = on(device, random_layout(pick, bias))
+    if kind in ("blocks", "all"):
+        size = options["block_size"] = pick.choice([(128, 128), (64, 256), (16, 16), (50, 33)])
+        grid = torch.rand(2, 4, -(-queries // size[0]), -(-keys // size[1])) < 0.6
+        options["block_mask"] = grid[: pick.randint(1, 2), : pick.choice([1, 4])].to(device)
+    label = f"{kind} {seed}: " + str({k: getattr(x, "shape", x) for k, x in options.items()})
+    grad_lse = torch.randn(shape[:3]).to(device) if seed == 0 else None
+    check(*inputs(device, queries, keys), None, grad_lse, label=label, strict=False, **options)
 
 
 @on_devices((torch.float16, torch.float32, torch.float64), (torch.float16,))

@@ -109,6 +109,16 @@ struct StoredFragment {
   }
 };
 
+// Elements `column` and `column + 1` of an array are read together.
+template <class T>
+TILEWISE_DEVICE T lane_element(const T* array, int column) {
+  struct alignas(2 * sizeof(T)) Pair {
+    T elements[2];
+  };
+  const Pair pair = reinterpret_cast<const Pair*>(array + lane_column())[column / 2];
+  return pair.elements[column % 2];
+}
+
 TILEWISE_DEVICE float quad_max(float x) {
   x = fmaxf(x, __shfl_xor_sync(ptx::kWholeWarp, x, 1));
   return fmaxf(x, __shfl_xor_sync(ptx::kWholeWarp, x, 2));
@@ -127,9 +137,10 @@ TILEWISE_DEVICE bool warp_any(bool vote) { return __any_sync(ptx::kWholeWarp, vo
 // Whether `holds(column)` for any column of a block. The lanes share them out.
 template <int kColumns, class Predicate>
 TILEWISE_DEVICE bool any_column(Predicate holds) {
+  const int lane = ptx::lane_here();
   bool found = false;
   unrolled<ceil_div(kColumns, kWarpThreads)>(
-      [&](int i) { found |= holds((i * kWarpThreads + ptx::lane()) % kColumns); });
+      [&](int i) { found |= holds((i * kWarpThreads + lane) % kColumns); });
   return warp_any(found);
 }
 

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "kernels/common/hooks.cuh"
+#include "kernels/ptx/copy.cuh"
 #include "rules/partial.h"
 
 namespace tilewise {
@@ -25,13 +26,14 @@ struct RowQueries {
   }
 
   TILEWISE_DEVICE float log_sum(Place at) const { return log_sums[at.row()]; }
+  TILEWISE_DEVICE float peak(Place at) const { return row_peaks[at.row()]; }
   TILEWISE_DEVICE float delta(Place at) const { return deltas[at.row()]; }
   TILEWISE_DEVICE u32 ticket(Place at) const { return lane_element(key_tickets, at.column()); }
   TILEWISE_DEVICE bool any_peak() const { return warp_any(row_peaks[0] != 0 || row_peaks[1] != 0); }
 
   template <int kColumns>
   TILEWISE_DEVICE void subtract_peaks(Fragment<kColumns>& scores) const {
-    scores.each([&](float& x, Place at) { x -= row_peaks[at.row()]; });
+    scores.each([&](float& x, Place at) { x -= peak(at); });
   }
 };
 
@@ -77,12 +79,13 @@ struct FoldedQueries {
 
   // Each lane fetches a column, and the quads then pick theirs.
   TILEWISE_DEVICE void subtract_peaks(Fragment<kColumns>& scores) const {
+    const int own_lane = ptx::lane_here();
     unrolled<ceil_div(kColumns, kWarpThreads)>([&](int part) {
-      const int column = (part * kWarpThreads + ptx::lane()) % kColumns;
+      const int column = (part * kWarpThreads + own_lane) % kColumns;
       const LogSumExp<float> lse = has_peak(column) ? saved_lse(column) : LogSumExp<float>{};
       scores.each([&](float& x, Place at) {
         if (at.column() / kWarpThreads != part) return;
-        const int lane = at.column() + lane_column();
+        const int lane = at.column() + own_lane % 4 * 2;
         x = x - __shfl_sync(ptx::kWholeWarp, lse.rounded, lane) -
             __shfl_sync(ptx::kWholeWarp, lse.residual, lane);
       });
@@ -94,22 +97,29 @@ struct FoldedQueries {
   }
 };
 
-template <Variant kVariant, Rows kRows>
+template <Variant kVariant, Rows kRows, class Functions = UserFunctions>
 class BlockGradients {
  public:
-  TILEWISE_DEVICE explicit BlockGradients(const BackwardParameters& p)
-      : hooks(p.scores), p_(p.scores), may_peak_(warp_any(p.peak_flag.raised())) {}
+  // Whether dS needs the derivative of a transform.
+  static constexpr bool kHasSlope = kVariant.softcap || kVariant.score_function;
 
-  // Dot products become P. Softcap's derivative goes to `on_slope(slope, place)`.
-  template <int kColumns, class Queries, class OnSlope>
-  TILEWISE_DEVICE void recompute_weights(Fragment<kColumns>& s, Block block, const Queries& queries,
-                                         OnSlope on_slope) const {
-    hooks.apply(s, block, on_slope);
-    float factor = p_.unit * ptx::kLog2E;
+  TILEWISE_DEVICE BlockGradients(const BackwardParameters& p, const Captures* captures)
+      : hooks(p, captures), p_(p), captures_(captures), may_peak_(warp_any(p.peak_flag.raised())) {}
+
+  // Dot products become P. The transforms' derivative goes to `on_slope(slope, place)`.
+  template <int kColumns, class Bias, class Queries, class OnSlope>
+  TILEWISE_DEVICE void recompute_weights(Fragment<kColumns>& s, Block block, Bias bias,
+                                         const Queries& queries, OnSlope on_slope) const {
+    hooks.for_each_score(s, block, bias, [&](float& x, const Score& score, Place at) {
+      x = score.value;
+      if constexpr (kHasSlope) on_slope(score.softcap_slope * score.function_slope, at);
+    });
+    bias.release();
+    float factor = p_.scores.unit * ptx::kLog2E;
     if (block.partial || may_peak_) [[unlikely]] {
       hooks.template mask_of<kColumns>(block).hide(s);
       if (may_peak_ && queries.any_peak()) {  // Rounds as the forward's softmax did.
-        s.each([&](float& x, Place) { x = __fmul_rn(x, p_.unit); });
+        s.each([&](float& x, Place) { x = __fmul_rn(x, p_.scores.unit); });
         queries.subtract_peaks(s);
         factor = ptx::kLog2E;
       }
@@ -121,7 +131,7 @@ class BlockGradients {
   template <class Queries>
   TILEWISE_DEVICE float centred(float dp, Place at, const Queries& queries) const {
     if constexpr (!kVariant.dropout) return dp - queries.delta(at);
-    return fmaf(dropped(dp, at, queries), p_.keep_scale, -queries.delta(at));
+    return fmaf(dropped(dp, at, queries), p_.scores.keep_scale, -queries.delta(at));
   }
 
   template <class Queries>
@@ -130,27 +140,75 @@ class BlockGradients {
     return x;
   }
 
-  // Turns Q K^T into P after dropout, and dO V^T into dS. The second product may still be running,
-  // until `finish_dp()` returns.
-  template <int kColumns, class Queries, class FinishDp>
-  TILEWISE_DEVICE void compute(Fragment<kColumns>& s, Fragment<kColumns>& dp, Block block,
-                               const Queries& queries, FinishDp finish_dp) const {
-    // Softcap's derivative has no registers to wait in, so it goes into dP at once.
-    if constexpr (kVariant.softcap) finish_dp();
-    recompute_weights(s, block, queries, [&](float slope, Place at) {
-      dp[at] = slope * centred(dp[at], at, queries);
-    });
-    if constexpr (!kVariant.softcap) finish_dp();
-    s.each([&](float& weight, Place at) {
-      dp[at] = weight * (kVariant.softcap ? dp[at] : centred(dp[at], at, queries));
-      weight = dropped(weight, at, queries);
-    });
+  // A user's function may have no derivative where a key is hidden.
+  static TILEWISE_DEVICE float weighted(float weight, float x) {
+    return kVariant.score_function && weight == 0 ? 0 : weight * x;
   }
 
-  ScoreHooks<kVariant, kRows> hooks;
+  // Turns Q K^T into P after dropout, and dO V^T into dS. The second product may still be running,
+  // until `finish_dp()` returns.
+  template <int kColumns, class Bias, class Queries, class FinishDp>
+  TILEWISE_DEVICE void compute(Fragment<kColumns>& s, Fragment<kColumns>& dp, Block block,
+                               Bias bias, const Queries& queries, FinishDp finish_dp) const {
+    if constexpr (kVariant.score_gradients) {
+      finish_dp();
+      return compute_and_scatter(s, dp, block, bias, queries);
+    } else {
+      // A derivative has no registers to wait in, so it goes into dP at once. Wide blocks under
+      // masks spill if dP cannot be moved.
+      constexpr bool kWaitsFirst = kHasSlope || (kVariant.masks && kColumns > kSlabRows);
+      if constexpr (kWaitsFirst) finish_dp();
+      recompute_weights(s, block, bias, queries, [&](float slope, Place at) {
+        dp[at] = slope * centred(dp[at], at, queries);
+      });
+      if constexpr (!kWaitsFirst) finish_dp();
+      s.each([&](float& weight, Place at) {
+        dp[at] = weighted(weight, kHasSlope ? dp[at] : centred(dp[at], at, queries));
+        weight = dropped(weight, at, queries);
+      });
+    }
+  }
+
+  ScoreHooks<kVariant, kRows, Functions> hooks;
 
  private:
-  const ScoreParameters& p_;
+  // The same, a score at a time, passing each one's gradient on to the bias and the function's
+  // tensors.
+  template <int kColumns, class Bias, class Queries>
+  TILEWISE_DEVICE void compute_and_scatter(Fragment<kColumns>& s, Fragment<kColumns>& dp,
+                                           Block block, Bias bias, const Queries& queries) const {
+    const auto mask = hooks.template mask_of<kColumns>(block);
+    hooks.for_each_score(s, block, bias, [&](float& x, const Score& score, Place at) {
+      const float exponent =
+          fmaf(score.value - queries.peak(at), ptx::kLog2E, -queries.log_sum(at));
+      const float weight = mask.hides(at) ? 0 : ptx::exp2(exponent);
+      const float gradient = weight * centred(dp[at], at, queries);
+      if (weight != 0 && p_.slice == 0) scatter(score, gradient, hooks.place(block, at));
+      dp[at] = weighted(weight,
+                        centred(dp[at], at, queries) * score.function_slope * score.softcap_slope);
+      x = dropped(weight, at, queries);
+    });
+    bias.release();
+  }
+
+  TILEWISE_DEVICE void scatter(const Score& score, float gradient, ScorePlace at) const {
+    const auto [batch, head, query, key] = at;
+    if constexpr (kVariant.score_function) {
+      Functions::add_gradients(*captures_, score.before_function, gradient, batch, head, query,
+                               key);
+    }
+    if (!kVariant.bias || !p_.grad_bias) return;
+    const i64 offset = p_.grad_bias.offset(batch, head, query, key);
+    if (p_.sums_grad_bias) {
+      ptx::add_to_global(static_cast<float*>(p_.grad_bias.data) + offset,
+                         gradient * score.function_slope);
+    } else {
+      write_float(p_.grad_bias.data, kVariant.bias_dtype, offset, gradient * score.function_slope);
+    }
+  }
+
+  const BackwardParameters& p_;
+  const Captures* captures_;
   const bool may_peak_;
 };
 

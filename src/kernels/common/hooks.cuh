@@ -2,70 +2,44 @@
 // nothing. The backward works on transposed blocks, so rows may be keys and columns queries.
 #pragma once
 
-#include "kernels/common/fragment.cuh"
-#include "kernels/parameters.h"
-#include "rules/blocks.h"
+#include "kernels/common/block_mask.cuh"
+#include "kernels/common/elements.cuh"
+#include "kernels/common/tensor_masks.cuh"
 #include "rules/scores.h"
 
 namespace tilewise {
-
-// An element of a tensor of any float type.
-TILEWISE_DEVICE float read_float(const View& view, int batch, int head) {
-  if (view.dtype == DType::kFloat32) return *view.row<float>(batch, 0, head);
-  if (view.dtype == DType::kFloat64) return static_cast<float>(*view.row<double>(batch, 0, head));
-  const u16 bits = *view.row<u16>(batch, 0, head);
-  return view.dtype == DType::kFloat16 ? ptx::widen<DType::kFloat16>(bits)
-                                       : ptx::widen<DType::kBFloat16>(bits);
-}
 
 TILEWISE_DEVICE DropoutTickets dropout_tickets(const ScoreParameters& p, int sequence, int head) {
   return {p.dropout, static_cast<u64>(p.dropout_state[0]), static_cast<u64>(p.dropout_state[1]),
           sequence, head};
 }
 
-// Elements `column` and `column + 1` of an array are read together.
-template <class T>
-TILEWISE_DEVICE T lane_element(const T* array, int column) {
-  struct alignas(2 * sizeof(T)) Pair {
-    T elements[2];
-  };
-  const Pair pair = reinterpret_cast<const Pair*>(array + lane_column())[column / 2];
-  return pair.elements[column % 2];
-}
-
-enum class Rows { kQueries, kKeys };
-
-// Which of a lane's scores in a block are visible: a bit for each slot of each row.
-template <int kColumns>
-struct BlockMask {
-  static constexpr int kWords = ceil_div(kColumns / 4, 32);
-  bool partial;
-  PerRow<u32> words[kWords];  // Set only for a partial block.
-
-  TILEWISE_DEVICE void hide(Fragment<kColumns>& s) const {
-    if (!partial) return;
-    for_both_rows([&](int r) {
-      s.each([&](float& x, Place at) {
-        if (at.row() == r && (words[at.slot() / 32][r] & 1u << at.slot() % 32) == 0)
-          x = -ptx::kInfinity;
-      });
-    });
-  }
+// A score, in units of ScoreParameters::unit, and what its gradient needs.
+struct Score {
+  float value;
+  float before_function;
+  float softcap_slope;
+  float function_slope;
 };
 
-template <Variant kVariant, Rows kRows>
+// Stands for the bias where the hooks read it themselves, or where there is none.
+struct NoBiasTile {
+  static TILEWISE_DEVICE void release() {}
+};
+
+template <Variant kVariant, Rows kRows, class Functions = UserFunctions>
 class ScoreHooks {
  public:
-  TILEWISE_DEVICE explicit ScoreHooks(const ScoreParameters& parameters) : p_(parameters) {}
+  TILEWISE_DEVICE ScoreHooks(const AttentionParameters& p, const Captures* captures)
+      : p_(p.scores), masks_(p.masks), captures_(captures) {}
 
-  // For a warp whose 16 rows start at `first_row`.
-  TILEWISE_DEVICE void set_rows(const Visibility& visibility, int sequence, int head,
-                                int first_row) {
+  // For a warp whose 16 rows start at `first_row`. `tickets` is used only under dropout.
+  TILEWISE_DEVICE void set_rows(const Visibility& visibility, int sequence, int head, int first_row,
+                                const DropoutTickets& tickets) {
     visibility_ = &visibility;
     first_row_ = first_row;
     set_head(sequence, head);
     if constexpr (kVariant.dropout) {
-      const DropoutTickets tickets = dropout_tickets(p_, sequence, head);
       for_both_rows([&](int r) {
         tickets_[r] =
             kRows == Rows::kQueries ? tickets.query(row_position(r)) : tickets.key(row_position(r));
@@ -74,6 +48,8 @@ class ScoreHooks {
   }
 
   TILEWISE_DEVICE void set_head(int sequence, int head) {
+    sequence_ = sequence;
+    head_ = head;
     if constexpr (kVariant.alibi) {
       alibi_slope_ = __fdividef(read_float(p_.alibi_slopes, sequence, head), p_.unit);
     }
@@ -88,39 +64,68 @@ class ScoreHooks {
     // The lanes of a quad share out its two rows.
     const Interval own = columns_of(row(ptx::lane() % 2));
     for_both_rows([&](int r) {
-      const int begin = slots_before(__shfl_sync(ptx::kWholeWarp, own.begin, r, 2) - block.begin);
-      const int end = slots_before(__shfl_sync(ptx::kWholeWarp, own.end, r, 2) - block.begin);
-      unrolled<BlockMask<kColumns>::kWords>([&](int word) {
-        mask.words[word][r] = low_bits(end - 32 * word) & ~low_bits(begin - 32 * word);
-      });
+      mask.set_row(r, {__shfl_sync(ptx::kWholeWarp, own.begin, r, 2) - block.begin,
+                       __shfl_sync(ptx::kWholeWarp, own.end, r, 2) - block.begin});
     });
+    if constexpr (kVariant.masks) {
+      const CellQuestions<kVariant, kRows, kColumns, Functions> cells{
+          masks_, captures_, ptx::uniform(sequence_), ptx::uniform(head_), first_row_, block.begin};
+      const PerRow<u32> hidden = cells.hidden();
+      for_both_rows([&](int r) { mask.words[0][r] &= ~hidden[r]; });
+    }
     return mask;
   }
 
-  // Turns dot products into scores, in units of ScoreParameters::unit.
-  // Softcap's derivative goes to `on_slope(slope, place)`.
-  template <int kColumns, class OnSlope>
-  TILEWISE_DEVICE void apply(Fragment<kColumns>& s, Block block, OnSlope on_slope) const {
-    if constexpr (kVariant.softcap) {
-      s.each([&](float& x, Place at) {
-        const Capped<float> capped = softcap(ptx::tanh(x * p_.dot_factor), 1.0f);
-        x = capped.score;
-        on_slope(capped.slope, at);
-      });
-    } else if constexpr (kVariant.prescale) {
-      s.scale_rows({p_.dot_factor, p_.dot_factor});
-    }
-    if constexpr (kVariant.alibi) add_alibi(s, block);
+  // Calls `function(x, score, place)` for each dot product x of a block.
+  template <int kColumns, class Bias, class Function>
+  TILEWISE_DEVICE void for_each_score(Fragment<kColumns>& s, Block block, Bias bias,
+                                      Function function) const {
+    const float gap = kVariant.alibi ? first_gap(block) : 0;
+    s.each([&](float& x, Place at) {
+      Score score{.value = x, .softcap_slope = 1, .function_slope = 1};
+      if constexpr (kVariant.softcap) {
+        const Capped<float> capped =
+            softcap(ptx::tanh(x * p_.dot_factor), kVariant.adds_scores() ? p_.cap : 1.0f);
+        score.value = capped.score;
+        score.softcap_slope = capped.slope;
+      }
+      // Every kernel must round these alike, so the compiler is not left to fuse them.
+      const float factor = kVariant.prescales() ? p_.dot_factor : 1;
+      if constexpr (kVariant.bias && !kVariant.alibi && !kVariant.softcap) {
+        score.value = fmaf(x, factor, bias_at(bias, block, at));
+      } else {
+        if constexpr (kVariant.prescales()) score.value = __fmul_rn(x, factor);
+        if constexpr (kVariant.alibi) {
+          score.value = alibi(score.value, alibi_slope_,
+                              fabsf(gap + static_cast<float>(8 * at.row() - at.column())));
+        }
+        if constexpr (kVariant.bias) score.value = __fadd_rn(score.value, bias_at(bias, block, at));
+      }
+      score.before_function = score.value;
+      if constexpr (kVariant.score_function) {
+        const auto [batch, head, query, key] = place(block, at);
+        score.value = Functions::score(*captures_, score.before_function, batch, head, query, key);
+        score.function_slope =
+            Functions::slope(*captures_, score.before_function, batch, head, query, key);
+      }
+      function(x, score, at);
+    });
   }
 
-  template <int kColumns>
-  TILEWISE_DEVICE void apply(Fragment<kColumns>& s, Block block) const {
-    apply(s, block, [](float, Place) {});
+  // Turns dot products into scores.
+  template <int kColumns, class Bias>
+  TILEWISE_DEVICE void apply(Fragment<kColumns>& s, Block block, Bias bias) const {
+    for_each_score(s, block, bias, [](float& x, const Score& score, Place) { x = score.value; });
   }
 
   // `x` if dropout keeps it, else 0.
   TILEWISE_DEVICE float dropped(float x, Place at, u32 column_ticket) const {
     return p_.dropout.keeps(tickets_[at.row()], column_ticket) ? x : 0;
+  }
+
+  TILEWISE_DEVICE ScorePlace place(Block block, Place at) const {
+    return nearest_place<kRows>(masks_, sequence_, head_, row(at.row()),
+                                block.begin + lane_column() + at.column());
   }
 
  private:
@@ -131,15 +136,12 @@ class ScoreHooks {
                                    : visibility_->key_position(row(r));
   }
 
-  template <int kColumns>
-  TILEWISE_DEVICE void add_alibi(Fragment<kColumns>& s, Block block) const {
+  // From the position of the lane's first column to that of its first row.
+  TILEWISE_DEVICE float first_gap(Block block) const {
     const int column = block.begin + lane_column();
-    const int position = kRows == Rows::kQueries ? visibility_->key_position(column)
-                                                 : visibility_->query_position(column);
-    const auto gap = static_cast<float>(row_position(0) - position);
-    s.each([&](float& x, Place at) {
-      x = alibi(x, alibi_slope_, fabsf(gap + static_cast<float>(8 * at.row() - at.column())));
-    });
+    return static_cast<float>(row_position(0) - (kRows == Rows::kQueries
+                                                     ? visibility_->key_position(column)
+                                                     : visibility_->query_position(column)));
   }
 
   TILEWISE_DEVICE Interval columns_of(int row) const {
@@ -147,17 +149,22 @@ class ScoreHooks {
     return row < visibility_->keys ? visibility_->queries_of(row) : Interval{};
   }
 
-  static TILEWISE_DEVICE int slots_before(int column) {
-    const int from_lane = column - lane_column();
-    return 2 * (from_lane >> 3) + lesser(from_lane & 7, 2);
+  template <class BiasTile>
+  TILEWISE_DEVICE float bias_at(BiasTile& tile, Block /*block*/, Place at) const {
+    return tile.next(at);
   }
 
-  static TILEWISE_DEVICE u32 low_bits(int count) {
-    return __funnelshift_lc(~0u, 0u, greater(count, 0));
+  TILEWISE_DEVICE float bias_at(NoBiasTile /*none*/, Block block, Place at) const {
+    const auto [batch, head, query, key] = place(block, at);
+    return read_float(p_.bias.data, kVariant.bias_dtype, p_.bias.offset(batch, head, query, key));
   }
 
   const ScoreParameters& p_;
+  const TensorMasks& masks_;
+  const Captures* captures_;
   const Visibility* visibility_;
+  int sequence_;
+  int head_;
   int first_row_;
   float alibi_slope_;
   PerRow<u32> tickets_;

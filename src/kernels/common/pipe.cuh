@@ -24,6 +24,12 @@ struct PipeBarriers {
   }
 };
 
+// Stands for a ring that a variant does not have.
+struct NoPipe {
+  static TILEWISE_DEVICE void wait() {}
+  static TILEWISE_DEVICE void release() {}
+};
+
 // One party's position in the ring.
 template <class Slot, int kStages>
 class Pipe {
@@ -72,6 +78,13 @@ class Pipe {
   // Called by a thread that works alone.
   TILEWISE_DEVICE void publish_alone() { arrive(full()); }
   TILEWISE_DEVICE void release_alone() { arrive(empty()); }
+
+  // This ring, at the position that `other` has in its own.
+  TILEWISE_DEVICE Pipe at(const Pipe& other) const {
+    Pipe moved = *this;
+    moved.position_ = other.position_;
+    return moved;
+  }
 
   TILEWISE_DEVICE void advance() {
     ++position_;

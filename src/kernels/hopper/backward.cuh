@@ -47,8 +47,9 @@ class Backward {
   using Shared = BackwardShared<kSpec>;
   using Self = Consumer<kSpec.kWarpgroups, /*kTakesTurns=*/true>;
 
-  TILEWISE_DEVICE Backward(const BackwardParameters& parameters, Shared& shared, Self self)
-      : p_(parameters), shared_(shared), self_(self) {}
+  TILEWISE_DEVICE Backward(const BackwardParameters& parameters, const Captures* captures,
+                           Shared& shared, Self self)
+      : p_(parameters), shared_(shared), self_(self), gradients_(parameters, captures) {}
 
   TILEWISE_DEVICE void run() {
     follow(shared_.work(), [&](const KeyTile& tile) { add_tile(tile); });
@@ -62,11 +63,11 @@ class Backward {
 
   TILEWISE_DEVICE void add_tile(const KeyTile& tile) {
     gradients_.hooks.set_rows(tile.visibility, tile.sequence.index, tile.heads.begin,
-                              tile.keys.begin + first_key());
+                              tile.keys.begin + first_key(), key_tickets<kSpec>(p_, tile));
     const Interval finished = uniform(tile.finished_queries);
     v_.hold(values_.slot(), self_.group * kSlabRows, self_.warp);
     k_.hold(keys_.wait(), self_.group * kSlabRows, self_.warp);
-    for (Steps step = uniform(tile.steps(kQueries)); !step.done(); step.advance()) {
+    for (Steps step = uniform(steps_of<kSpec>(tile)); !step.done(); step.advance()) {
       add_block(tile, step);
       last_turn_ = finished.contains(Interval{step.begin, step.begin + kQueries});
     }
@@ -87,10 +88,11 @@ class Backward {
     if (step.first) values_.wait();
     stream_.start_dp(dp, v_);
     self_.pass_turn();
+    const Block block = uniform_block<kSpec>(tile, step);
     gradients_.hooks.set_head(tile.sequence.index, tile.head(step));
 
     wait_for</*kStillRunning=*/1>(s);
-    gradients_.compute(s, dp, step.block(), stream_.statistics(tile, step),
+    gradients_.compute(s, dp, block, bias(), stream_.statistics(tile, step, block),
                        [&] { wait_for<0>(dp, s); });
     auto weights = s.template narrow<kType>();
     auto ds = dp.template narrow<kType>();
@@ -103,24 +105,26 @@ class Backward {
       ds_.slot().write(ds, first_key());
       start_a_b<kType>(dk_, ds, q, accumulate);  // dK += dS^T Q
     };
+    const auto finish_dv_and_dk = [&] {
+      wait_for<0>(dv_, dk_, weights, ds);
+      stream_.grad_outs.release();
+      stream_.queries.release();
+    };
     if (step.first) {
       start_dv_and_dk(/*accumulate=*/false);
       publish(/*with_dq=*/false);
-      wait_for<0>(dv_, dk_, weights, ds);
-    } else {
-      Fragment<Piece::kColumns> dq;
-      start_previous_dq(dq);
-      start_dv_and_dk(/*accumulate=*/true);
-      wait_for_staging();
-      wait_for</*kStillRunning=*/2>(dq);
-      if (!last_turn_) piece_.stage(dq, self_.warp);
-      publish(/*with_dq=*/!last_turn_);
-      if (last_turn_) [[unlikely]]
-        piece_.finish(dq, p_.scale, self_.warp);
-      wait_for<0>(dv_, dk_, weights, ds);
+      return finish_dv_and_dk();
     }
-    stream_.grad_outs.release();
-    stream_.queries.release();
+    Fragment<Piece::kColumns> dq;
+    start_previous_dq(dq);
+    start_dv_and_dk(/*accumulate=*/true);
+    wait_for_staging();
+    wait_for</*kStillRunning=*/2>(dq);
+    if (!last_turn_) piece_.stage(dq, self_.warp);
+    publish(/*with_dq=*/!last_turn_);
+    finish_dv_and_dk();
+    if (last_turn_) [[unlikely]]
+      piece_.finish(dq, p_.scale, self_.warp);
   }
 
   TILEWISE_DEVICE void finish_last_dq() {
@@ -145,6 +149,19 @@ class Backward {
   TILEWISE_DEVICE void wait_for_staging() {
     piece_.slot.admitted.wait(staging_parity_);
     staging_parity_ ^= 1;
+    if constexpr (kVariant.masks) last_turn_ = warp_any(piece_.slot.turn.last);
+  }
+
+  TILEWISE_DEVICE auto bias() {
+    if constexpr (kVariant.bias_tiles) {
+      const int slot = self_.group % kSpec.bias_slots();
+      shared_.bias_full[self_.group].wait(bias_parity_);
+      bias_parity_ ^= 1;
+      return BiasTile<kType, Rows::kKeys, kQueries, kSlabRows>(
+          shared_.bias.slots[slot], self_.first_row(), &shared_.bias_empty[slot]);
+    } else {
+      return NoBiasTile{};
+    }
   }
 
   // One fence serves both dS and the staged dQ.
@@ -168,9 +185,10 @@ class Backward {
   Pipe<Tile<kSpec.tile_keys(), kQueries>, 2> ds_{shared_.tiles.ds, shared_.signals.ds};
   const Piece piece_ = piece_of<kSpec>(shared_, self_.group);
   u32 staging_parity_ = 0;
+  u32 bias_parity_ = 0;
   bool last_turn_;  // Of the dQ that is still to come.
 
-  BlockGradients<kVariant, Rows::kKeys> gradients_{p_};
+  BlockGradients<kVariant, Rows::kKeys> gradients_;
   HeldSlab<kSpec.tile_keys(), kVariant.head_dim> k_;
   HeldSlab<kSpec.tile_keys(), kVariant.value_dim> v_;
   Fragment<kVariant.head_dim> dk_;
@@ -191,12 +209,12 @@ TILEWISE_DEVICE void produce_for_backward(const BackwardParameters& p,
 }
 
 template <KeyTileSpec kSpec>
-__global__ void __launch_bounds__(kSpec.threads(), 1)
-    backward(const __grid_constant__ BackwardParameters p) {
+__global__ void __launch_bounds__(kSpec.threads(), 1) backward(
+    const __grid_constant__ Capturing<BackwardParameters, kSpec.variant.has_function()> p) {
   using Shared = BackwardShared<kSpec>;
   specialise_warps<Shared, typename Backward<kSpec>::Self, 24>(
       p, [&](Shared& shared, int warp) { produce_for_backward<kSpec>(p, shared, warp); },
-      [&](Shared& shared, auto self) { Backward<kSpec>(p, shared, self).run(); });
+      [&](Shared& shared, auto self) { Backward<kSpec>(p, captures_of(p), shared, self).run(); });
 }
 
 }  // namespace tilewise::hopper

@@ -39,8 +39,9 @@ class BackwardKeys {
   using Shared = BackwardKeysShared<kSpec>;
   using Self = Consumer<kSpec.kWarpgroups, /*kTakesTurns=*/false>;
 
-  TILEWISE_DEVICE BackwardKeys(const BackwardParameters& parameters, Shared& shared, Self self)
-      : p_(parameters), shared_(shared), self_(self) {}
+  TILEWISE_DEVICE BackwardKeys(const BackwardParameters& parameters, const Captures* captures,
+                               Shared& shared, Self self)
+      : p_(parameters), shared_(shared), self_(self), gradients_(parameters, captures) {}
 
   TILEWISE_DEVICE void run() {
     if (self_.group == 0) {
@@ -64,19 +65,20 @@ class BackwardKeys {
     HeldSlab<kSlabRows, kVariant.head_dim> k;
     k.hold(keys.wait(), 0, self_.warp);
     Fragment<slice_columns(kVariant.value_dim)> dv;
-    for (Steps step = uniform(tile.steps(kQueries)); !step.done(); step.advance()) {
+    for (Steps step = uniform(steps_of<kSpec>(tile)); !step.done(); step.advance()) {
       Fragment<kQueries> s, sloped;
       stream_.queries.wait();
       stream_.start_scores(s, k);
+      const Block block = uniform_block<kSpec>(tile, step);
       gradients_.hooks.set_head(tile.sequence.index, tile.head(step));
       wait_for<0>(s);
       if (step.last()) keys.release();
 
-      const auto queries = stream_.statistics(tile, step);
-      gradients_.recompute_weights(s, step.block(), queries,
+      const auto queries = stream_.statistics(tile, step, block);
+      gradients_.recompute_weights(s, block, NoBiasTile{}, queries,
                                    [&](float slope, Place at) { sloped[at] = slope; });
       s.each([&](float& weight, Place at) {
-        sloped[at] = kVariant.softcap ? weight * sloped[at] : weight;
+        sloped[at] = gradients_.kHasSlope ? gradients_.weighted(weight, sloped[at]) : weight;
         weight = gradients_.dropped(weight, at, queries);
       });
       weights_.wait_until_empty().warps[self_.warp].fragment.store(sloped);
@@ -100,7 +102,7 @@ class BackwardKeys {
     HeldSlab<kSlabRows, kVariant.value_dim> v;
     v.hold(values.wait(), 0, self_.warp);
     Fragment<slice_columns(kVariant.head_dim)> dk;
-    for (Steps step = uniform(tile.steps(kQueries)); !step.done(); step.advance()) {
+    for (Steps step = uniform(steps_of<kSpec>(tile)); !step.done(); step.advance()) {
       Fragment<kQueries> dp;
       const auto& q = stream_.queries.wait();
       stream_.grad_outs.wait();
@@ -109,7 +111,7 @@ class BackwardKeys {
       stream_.grad_outs.release();
       if (step.last()) values.release();
 
-      const auto queries = stream_.statistics(tile, step);
+      const auto queries = stream_.statistics(tile, step, uniform_block<kSpec>(tile, step));
       const auto& weights = weights_.wait().warps[self_.warp].fragment;
       dp.each([&](float& x, Place at) { x = weights[at] * gradients_.centred(x, at, queries); });
       auto ds = dp.template narrow<kType>();
@@ -128,7 +130,7 @@ class BackwardKeys {
 
   TILEWISE_DEVICE void set_rows(const KeyTile& tile) {
     gradients_.hooks.set_rows(tile.visibility, tile.sequence.index, tile.heads.begin,
-                              tile.keys.begin + self_.first_row());
+                              tile.keys.begin + self_.first_row(), key_tickets<kSpec>(p_, tile));
   }
 
   TILEWISE_DEVICE WarpRows scratch(Weights& slot) const {
@@ -140,19 +142,21 @@ class BackwardKeys {
   const Self self_;
   StreamedQueries<kSpec, Shared> stream_{p_, shared_};
   Pipe<Weights, 2> weights_{shared_.tiles.weights, shared_.signals.weights};
-  BlockGradients<kVariant, Rows::kKeys> gradients_{p_};
+  BlockGradients<kVariant, Rows::kKeys> gradients_;
 };
 
 template <KeyTileSpec kSpec>
-__global__ void __launch_bounds__(kSpec.threads(), 1)
-    backward_keys(const __grid_constant__ BackwardParameters p) {
+__global__ void __launch_bounds__(kSpec.threads(), 1) backward_keys(
+    const __grid_constant__ Capturing<BackwardParameters, kSpec.variant.has_function()> p) {
   using Shared = BackwardKeysShared<kSpec>;
   specialise_warps<Shared, typename BackwardKeys<kSpec>::Self, 40>(
       p,
       [&](Shared& shared, int warp) {
         if (warp == 0 && ptx::elected()) KeyTileProducer<kSpec, Shared>(p, shared).run();
       },
-      [&](Shared& shared, auto self) { BackwardKeys<kSpec>(p, shared, self).run(); });
+      [&](Shared& shared, auto self) {
+        BackwardKeys<kSpec>(p, captures_of(p), shared, self).run();
+      });
 }
 
 }  // namespace tilewise::hopper

@@ -34,21 +34,24 @@ class BackwardQueries {
   using Shared = BackwardQueriesShared<kSpec>;
   using Self = Consumer<kSpec.warpgroups, kSpec.take_turns>;
 
-  TILEWISE_DEVICE BackwardQueries(const BackwardParameters& parameters, Shared& shared, Self self)
-      : p_(parameters), shared_(shared), self_(self) {}
+  TILEWISE_DEVICE BackwardQueries(const BackwardParameters& parameters, const Captures* captures,
+                                  Shared& shared, Self self)
+      : p_(parameters), shared_(shared), self_(self), gradients_(parameters, captures) {}
 
   TILEWISE_DEVICE void run() {
     follow(shared_.work(), [&](const typename Shared::Work& tile) {
       const QuerySlab& slab = tile.slabs[self_.group];
       const int first_row = slab.first_row + self_.first_row();
-      gradients_.hooks.set_rows(tile.visibility, tile.sequence.index, slab.head, first_row);
       read_statistics(tile.sequence, slab.head, first_row);
       auto& held = held_.wait();
+      gradients_.hooks.set_rows(tile.visibility, tile.sequence.index, slab.head, first_row,
+                                tile.tickets[self_.group]);
       q_.hold(held.q, 0, self_.warp);
       grad_out_.hold(held.grad_out, 0, self_.warp);
 
-      Blocks blocks = uniform(slab.blocks, kSpec.block_keys);
-      skip_unseen_blocks(tile, self_, keys_, values_, blocks);
+      auto blocks = uniform_blocks<kSpec>(tile, self_.group);
+      NoPipe biases;
+      skip_unseen_blocks(tile, self_, keys_, values_, biases, blocks);
       if (blocks.count == 0) return held_.release();  // An idle slab.
       for (int step = 0; step < blocks.count; ++step) add_block(blocks[step], step == 0);
 
@@ -73,7 +76,7 @@ class BackwardQueries {
 
     queries_.key_tickets = shared_.key_tickets[keys_.stage()].of;
     wait_for</*kStillRunning=*/1>(s);
-    gradients_.compute(s, dp, block, queries_, [&] {
+    gradients_.compute(s, dp, block, NoBiasTile{}, queries_, [&] {
       pin(s);
       wait_for<0>(dp);
       values_.release();
@@ -86,12 +89,13 @@ class BackwardQueries {
     keys_.release();
   }
 
-  // Rows past the end take the first rows' statistics. They are never stored.
   TILEWISE_DEVICE void read_statistics(const Sequence& sequence, int head, int first_row) {
-    const int row = first_row < sequence.queries.length ? first_row : 0;
+    queries_ = {
+        .log_sums = {ptx::kInfinity, ptx::kInfinity}};  // Rows past the end have no weights.
+    if (warp_any(first_row >= sequence.queries.length)) return;
     const auto* records = static_cast<const Statistics<kVariant.dropout>*>(p_.statistics.data);
     queries_.read(
-        records[p_.statistics.row(sequence.index, sequence.queries, head, row) / kWarpRows]);
+        records[p_.statistics.row(sequence.index, sequence.queries, head, first_row) / kWarpRows]);
   }
 
   TILEWISE_DEVICE int first_panel() const { return slice_first_panel(kVariant.head_dim, p_.slice); }
@@ -103,7 +107,7 @@ class BackwardQueries {
   decltype(shared_.keys()) keys_ = shared_.keys();
   decltype(shared_.values()) values_ = shared_.values();
 
-  BlockGradients<kVariant, Rows::kQueries> gradients_{p_};
+  BlockGradients<kVariant, Rows::kQueries> gradients_;
   RowQueries queries_;
   // Not from registers: where both products have one shape, ptxas 13.0 puts dS on top of Q.
   HeldSlab<kSlabRows, kVariant.head_dim> q_;
@@ -112,15 +116,17 @@ class BackwardQueries {
 };
 
 template <QueryTileSpec kSpec>
-__global__ void __launch_bounds__(kSpec.threads(), 1)
-    backward_queries(const __grid_constant__ BackwardParameters p) {
+__global__ void __launch_bounds__(kSpec.threads(), 1) backward_queries(
+    const __grid_constant__ Capturing<BackwardParameters, kSpec.variant.has_function()> p) {
   using Shared = BackwardQueriesShared<kSpec>;
   specialise_warps<Shared, typename BackwardQueries<kSpec>::Self, 40>(
       p,
       [&](Shared& shared, int warp) {
         QueryTileProducer<kSpec, BackwardParameters, Shared>(p, shared).run(warp);
       },
-      [&](Shared& shared, auto self) { BackwardQueries<kSpec>(p, shared, self).run(); });
+      [&](Shared& shared, auto self) {
+        BackwardQueries<kSpec>(p, captures_of(p), shared, self).run();
+      });
 }
 
 }  // namespace tilewise::hopper

@@ -47,8 +47,9 @@ class Forward {
   using Shared = ForwardShared<kSpec>;
   using Self = Consumer<kSpec.warpgroups, kSpec.take_turns>;
 
-  TILEWISE_DEVICE Forward(const ForwardParameters& parameters, Shared& shared, Self self)
-      : p_(parameters), shared_(shared), self_(self) {}
+  TILEWISE_DEVICE Forward(const ForwardParameters& parameters, const Captures* captures,
+                          Shared& shared, Self self)
+      : p_(parameters), shared_(shared), self_(self), hooks_(parameters, captures) {}
 
   TILEWISE_DEVICE void run() {
     follow(shared_.work(), [&](const Work& tile) {
@@ -72,18 +73,21 @@ class Forward {
   static constexpr Variant kVariant = kSpec.variant;
   static constexpr DType kType = kVariant.dtype;
   static constexpr int kKeys = kSpec.block_keys;
+  // Dropout's tickets and the bias are given back with the keys.
+  static constexpr bool kKeepsKeySlot = kVariant.dropout || kVariant.bias_tiles;
   using Work = typename Shared::Work;
   using Notes = typename HeldQueries<kVariant.head_dim>::Notes;
   using Queries = HeldSlab<kSlabRows, kVariant.head_dim, kSpec.register_panels>;
 
   TILEWISE_DEVICE void begin(const Work& tile) {
     const QuerySlab& slab = tile.slabs[self_.group];
-    blocks_ = uniform(slab.blocks, kKeys);
+    blocks_ = uniform_blocks<kSpec>(tile, self_.group);
+    auto& q = queries_.wait().q;
     hooks_.set_rows(tile.visibility, tile.sequence.index, slab.head,
-                    slab.first_row + self_.first_row());
-    q_.hold(queries_.wait().q, 0, self_.warp);
+                    slab.first_row + self_.first_row(), tile.tickets[self_.group]);
+    q_.hold(q, 0, self_.warp);
     if constexpr (Queries::kWhollyInRegisters) queries_.release();
-    skip_unseen_blocks(tile, self_, keys_, values_, blocks_);
+    skip_unseen_blocks(tile, self_, keys_, values_, biases_, blocks_);
   }
 
   TILEWISE_DEVICE void first_block() {
@@ -94,12 +98,12 @@ class Forward {
     const auto mask = hooks_.template mask_of<kKeys>(blocks_[0]);
 
     wait_for<0>(s_);
-    if constexpr (!kVariant.dropout) release_keys(0);
-    hooks_.apply(s_, blocks_[0]);
+    if constexpr (!kKeepsKeySlot) release_keys(0);
+    hooks_.apply(s_, blocks_[0], bias());
     mask.hide(s_);
     softmax_.start(s_);
     keep_weights();
-    if constexpr (kVariant.dropout) release_keys(0);
+    if constexpr (kKeepsKeySlot) release_keys(0);
     has_output_ = false;
   }
 
@@ -117,7 +121,7 @@ class Forward {
     const auto mask = hooks_.template mask_of<kKeys>(blocks_[step]);
 
     wait_for</*kStillRunning=*/1>(s_);
-    hooks_.apply(s_, blocks_[step]);
+    hooks_.apply(s_, blocks_[step], bias());
     mask.hide(s_);
     const auto tracked = softmax_.track(s_);  // Runs while P V does.
     const bool settled = !self_.any_in_warpgroup(!tracked.settled);
@@ -143,7 +147,7 @@ class Forward {
       const bool next_has_come = keys_.next().is_full() & values_.next().is_full();
 
       wait_for</*kStillRunning=*/1>(s_);
-      hooks_.apply(s_, blocks_[step]);
+      hooks_.apply(s_, blocks_[step], bias());
       auto exponent = softmax_.quick_exponent();
       softmax_.template try_quickly<0, kEarlyColumns>(s_, exponent);  // Runs while P V does.
       pin(s_);
@@ -208,8 +212,17 @@ class Forward {
     weights_ = s_.template narrow<kType>();
   }
 
+  TILEWISE_DEVICE auto bias() const {
+    if constexpr (kVariant.bias_tiles) {
+      return BiasTile<kType, Rows::kQueries, kSlabRows, kKeys>(biases_.wait(), self_.first_row());
+    } else {
+      return NoBiasTile{};
+    }
+  }
+
   TILEWISE_DEVICE void release_keys(int step) {
     keys_.release();
+    biases_.release();
     if (!Queries::kWhollyInRegisters && step == blocks_.count - 1) queries_.release();
   }
 
@@ -243,10 +256,11 @@ class Forward {
   decltype(shared_.held(0)) queries_ = shared_.held(self_.group);
   decltype(shared_.keys()) keys_ = shared_.keys();
   decltype(shared_.values()) values_ = shared_.values();
+  decltype(shared_.biases(0)) biases_ = shared_.biases(self_.group);
 
-  ScoreHooks<kVariant, Rows::kQueries> hooks_{p_.scores};
+  ScoreHooks<kVariant, Rows::kQueries> hooks_;
   OnlineSoftmax<kType> softmax_{p_.scores.unit};
-  Blocks blocks_;
+  Either<kVariant.masks, ListedBlocks, Blocks> blocks_;
   Queries q_;
   Fragment<kKeys> s_;
   NarrowFragment<kKeys> weights_;  // P
@@ -256,14 +270,14 @@ class Forward {
 
 template <QueryTileSpec kSpec>
 __global__ void __launch_bounds__(kSpec.threads(), 1)
-    forward(const __grid_constant__ ForwardParameters p) {
+    forward(const __grid_constant__ Capturing<ForwardParameters, kSpec.variant.has_function()> p) {
   using Shared = ForwardShared<kSpec>;
   specialise_warps<Shared, typename Forward<kSpec>::Self, kSpec.warpgroups == 3 ? 32 : 40>(
       p,
       [&](Shared& shared, int warp) {
         QueryTileProducer<kSpec, ForwardParameters, Shared>(p, shared).run(warp);
       },
-      [&](Shared& shared, auto self) { Forward<kSpec>(p, shared, self).run(); });
+      [&](Shared& shared, auto self) { Forward<kSpec>(p, captures_of(p), shared, self).run(); });
 }
 
 }  // namespace tilewise::hopper

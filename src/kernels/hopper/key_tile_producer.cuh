@@ -1,6 +1,7 @@
 // The data flow of a kernel that holds keys and values, and streams queries and their gradients.
 #pragma once
 
+#include "kernels/common/bias_tile.cuh"
 #include "kernels/common/tickets.cuh"
 #include "kernels/hopper/roles.cuh"
 
@@ -15,11 +16,15 @@ struct KeyTileShared {
   struct alignas(128) QueryRecords {
     QueryRecord of[kSpec.block_queries / kWarpRows];
   };
+  struct BiasSlots {
+    Tile<kSpec.block_queries, kSlabRows> slots[kSpec.bias_slots()];
+  };
 
   Tile<kSpec.tile_keys(), kVariant.head_dim> key_slots[kSpec.key_stages];
   Tile<kSpec.tile_keys(), kVariant.value_dim> value_slots[1];
   Tile<kSpec.block_queries, kVariant.head_dim> query_slots[kSpec.query_stages];
   Tile<kSpec.block_queries, kVariant.value_dim> grad_out_slots[kSpec.query_stages];
+  [[no_unique_address]] Either<kVariant.bias_tiles, BiasSlots, NoBiasTile> bias;
   typename Own::Tiles tiles;
   QueryRecords statistics[kSpec.query_stages];  // They come and go with the queries.
   KeyTile work_slots[kWorkStages];
@@ -30,6 +35,8 @@ struct KeyTileShared {
   PipeBarriers<kSpec.query_stages> query_barriers;
   PipeBarriers<kSpec.query_stages> grad_out_barriers;
   PipeBarriers<kWorkStages> work_barriers;
+  ptx::Barrier bias_full[kSpec.kWarpgroups];
+  ptx::Barrier bias_empty[kSpec.bias_slots()];
 
   TILEWISE_DEVICE void init() {
     constexpr int kConsumerWarps = kSpec.kWarpgroups * kWarpgroupWarps;
@@ -39,6 +46,10 @@ struct KeyTileShared {
     grad_out_barriers.init(kConsumerWarps);
     work_barriers.init(kConsumerWarps + kSpec.fused());
     signals.init();
+    if constexpr (kVariant.bias_tiles) {
+      for (ptx::Barrier& barrier : bias_full) barrier.init(1);
+      for (ptx::Barrier& barrier : bias_empty) barrier.init(kWarpgroupWarps);
+    }
   }
 
   TILEWISE_DEVICE auto keys() { return Pipe(key_slots, key_barriers); }
@@ -53,10 +64,15 @@ TILEWISE_DEVICE i64 statistics_row(const BackwardParameters& p, const KeyTile& t
   return p.statistics.row(tile.sequence.index, tile.sequence.queries, 0, 0);
 }
 
-// From there to a step's first query.
-TILEWISE_DEVICE i64 statistics_offset(const BackwardParameters& p, const KeyTile& tile,
-                                      const Steps& step) {
-  return tile.head(step) * p.statistics.rows_per_head + step.begin;
+template <KeyTileSpec kSpec>
+TILEWISE_DEVICE Steps steps_of(const KeyTile& tile) {
+  return tile.steps(kSpec.variant.masks ? 1 : kSpec.block_queries);
+}
+
+template <KeyTileSpec kSpec>
+TILEWISE_DEVICE Block block_of(const KeyTile& tile, const Steps& step) {
+  if constexpr (kSpec.variant.masks) return ListedBlocks::block(__ldg(tile.listed + step.begin));
+  return step.block();
 }
 
 // One thread takes the tiles and loads them.
@@ -75,6 +91,7 @@ class KeyTileProducer {
       const int ticket = tickets.next_in_order();
       if (ticket == Tickets::kNone) break;
       tile.set(p_.order, p_.mask, p_.split, kSpec.block_queries, kSpec.tile_keys(), ticket);
+      if constexpr (kSpec.variant.masks) tile.follow_list(p_.lists);
       if (tile.blocks.count == 0) continue;  // Nothing sees it, and prepare_backward has zeroed it.
       work.publish_alone();
       load(tile);
@@ -90,17 +107,21 @@ class KeyTileProducer {
     if constexpr (kSpareKeySlot) key_source(p_.k, tile).feed(keys_, ptx::Keep::kBriefly);
     const i64 first_row = statistics_row(p_, tile);
 #pragma unroll 1
-    for (Steps step = tile.steps(kSpec.block_queries); !step.done(); step.advance()) {
-      load_queries(tile, step, first_row + statistics_offset(p_, tile, step));
-      if (!step.first) continue;
-      if constexpr (!kSpareKeySlot) key_source(p_.k, tile).feed(keys_, ptx::Keep::kBriefly);
-      key_source(p_.v, tile).feed(values_, ptx::Keep::kBriefly);
+    for (Steps step = steps_of<kSpec>(tile); !step.done(); step.advance()) {
+      const int head = tile.head(step);
+      const int query = block_of<kSpec>(tile, step).begin;
+      load_queries(tile, head, query, first_row + head * p_.statistics.rows_per_head + query);
+      if (step.first) {
+        if constexpr (!kSpareKeySlot) key_source(p_.k, tile).feed(keys_, ptx::Keep::kBriefly);
+        key_source(p_.v, tile).feed(values_, ptx::Keep::kBriefly);
+      }
+      if constexpr (kSpec.variant.bias_tiles) load_biases(tile, head, query);
     }
   }
 
-  TILEWISE_DEVICE void load_queries(const KeyTile& tile, const Steps& step, u64 row) {
-    const auto source = [&, head = tile.head(step)](const MappedTensor& map) {
-      return Source(map, tile.sequence.index, tile.sequence.queries, head, step.begin);
+  TILEWISE_DEVICE void load_queries(const KeyTile& tile, int head, int query, u64 row) {
+    const auto source = [&](const MappedTensor& map) {
+      return Source(map, tile.sequence.index, tile.sequence.queries, head, query);
     };
     const auto* const records = static_cast<const typename Shared::QueryRecord*>(
         kSpec.folds() ? p_.folded : p_.statistics.data);
@@ -113,12 +134,26 @@ class KeyTileProducer {
     source(p_.grad_out).feed(grad_outs_, ptx::Keep::kNormally);
   }
 
+  TILEWISE_DEVICE void load_biases(const KeyTile& tile, int head, int query) {
+    const Source source(p_.bias, tile.sequence.index, tile.sequence.queries, head, query);
+#pragma unroll 1
+    for (int group = 0; group < kSpec.kWarpgroups; ++group, ++biases_loaded_) {
+      auto& slot = shared_.bias.slots[group % kSpec.bias_slots()];
+      shared_.bias_empty[group % kSpec.bias_slots()].doze(biases_loaded_ / kSpec.bias_slots() % 2 ^
+                                                          1);
+      shared_.bias_full[group].arrive_expecting(sizeof(slot));
+      source.load(slot, shared_.bias_full[group], ptx::Keep::kNormally, 0,
+                  tile.keys.begin + group * kSlabRows);
+    }
+  }
+
   TILEWISE_DEVICE Source key_source(const MappedTensor& map, const KeyTile& tile) {
     return {map, tile.sequence.index, tile.sequence.keys, tile.key_head, tile.keys.begin};
   }
 
   const BackwardParameters& p_;
   Shared& shared_;
+  u32 biases_loaded_ = 0;
   decltype(shared_.keys()) keys_ = shared_.keys();
   decltype(shared_.values()) values_ = shared_.values();
   decltype(shared_.queries()) queries_ = shared_.queries();

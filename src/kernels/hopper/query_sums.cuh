@@ -117,8 +117,10 @@ class Admission {
   TILEWISE_DEVICE void admit_tile(const KeyTile& tile) {
     const i64 first_row = statistics_row(p_, tile);
 #pragma unroll 1
-    for (Steps step = tile.steps(kSpec.block_queries); !step.done(); step.advance()) {
-      admit_step(tile, step, first_row + statistics_offset(p_, tile, step));
+    for (Steps step = steps_of<kSpec>(tile); !step.done(); step.advance()) {
+      const int head = tile.head(step);
+      const int query = block_of<kSpec>(tile, step).begin;
+      admit_step(tile, head, query, first_row + head * p_.statistics.rows_per_head + query);
       parity_ ^= 1;
     }
   }
@@ -131,8 +133,11 @@ class Admission {
   }
 
  private:
-  TILEWISE_DEVICE void admit_step(const KeyTile& tile, const Steps& step, u64 row) {
-    const Turn turn = tile.query_turn(step.begin, kSpec.block_queries, kSpec.tile_keys());
+  TILEWISE_DEVICE void admit_step(const KeyTile& tile, int head, int query, u64 row) {
+    const Turn turn =
+        kSpec.variant.masks
+            ? tile.listed_turn(p_.ranks, query, kSpec.block_queries, kSpec.tile_keys())
+            : tile.query_turn(query, kSpec.block_queries, kSpec.tile_keys());
     int* const turns = p_.query_sums.turns + row / kWarpRows;
     if (turn.last && !turn.first()) ptx::wait_until_equal(turns, turn.rank);
 #pragma unroll 1
@@ -142,7 +147,7 @@ class Admission {
           reinterpret_cast<Staged*>(p_.query_sums.sums) + row / kSpec.block_queries * 2 + group;
       slot.turns = turns;
       slot.turn = turn;
-      if (turn.last) slot.destination = destination(tile, step, group);
+      if (turn.last) slot.destination = destination(tile, head, query, group);
       if (turn.last && !turn.first()) {
         ptx::order_global_with_async();
         slot.admitted.arrive_expecting(sizeof(Staged));
@@ -160,9 +165,10 @@ class Admission {
     return slots_[group];
   }
 
-  TILEWISE_DEVICE Destination destination(const KeyTile& tile, const Steps& step, int group) const {
-    return Destination::of(p_.grad_q, tile.sequence.index, tile.sequence.queries, tile.head(step),
-                           step.begin + Piece::row_panel(group) * kSlabRows,
+  TILEWISE_DEVICE Destination destination(const KeyTile& tile, int head, int query,
+                                          int group) const {
+    return Destination::of(p_.grad_q, tile.sequence.index, tile.sequence.queries, head,
+                           query + Piece::row_panel(group) * kSlabRows,
                            Piece::column_panel(group) * kPanelColumns);
   }
 

@@ -1,7 +1,7 @@
 // The data flow of a kernel that holds queries and streams keys and values.
 #pragma once
 
-#include "kernels/common/hooks.cuh"
+#include "kernels/common/bias_tile.cuh"
 #include "kernels/common/tickets.cuh"
 #include "kernels/hopper/roles.cuh"
 #include "rules/query_tile.h"
@@ -15,14 +15,21 @@ struct QueryTileShared {
   static constexpr int kWorkStages = 4;
   struct Work : QueryTile<kSpec.warpgroups> {
     typename Held::Notes notes[kSpec.warpgroups];  // They come with the held tiles.
+    DropoutTickets tickets[kSpec.warpgroups];      // Likewise.
   };
   struct alignas(8) KeyTickets {
     u32 of[kSpec.variant.dropout ? kSpec.block_keys : 1];
   };
 
+  static constexpr int kBiasStages = 2;
+  struct BiasSlots {
+    Tile<kSlabRows, kSpec.block_keys> slots[kSpec.warpgroups][kBiasStages];
+  };
+
   Held held_slots[kSpec.warpgroups][kSpec.query_stages];
   Tile<kSpec.block_keys, kSpec.variant.head_dim> key_slots[kSpec.key_stages];
   Tile<kSpec.block_keys, kSpec.variant.value_dim> value_slots[kSpec.value_stages];
+  [[no_unique_address]] Either<kSpec.variant.bias_tiles, BiasSlots, NoBiasTile> bias;
   [[no_unique_address]] Scratch scratch;
   KeyTickets key_tickets[kSpec.key_stages];  // They come and go with the keys.
   Work work_slots[kWorkStages];
@@ -31,6 +38,7 @@ struct QueryTileShared {
   PipeBarriers<kSpec.key_stages> key_barriers;
   PipeBarriers<kSpec.value_stages> value_barriers;
   PipeBarriers<kWorkStages> work_barriers;
+  PipeBarriers<kBiasStages> bias_barriers[kSpec.warpgroups];
   ptx::Barrier tile_is_ending;
 
   TILEWISE_DEVICE void init() {
@@ -40,9 +48,19 @@ struct QueryTileShared {
     value_barriers.init(kConsumerWarps);
     work_barriers.init(kConsumerWarps + 3);
     tile_is_ending.init(1);
+    if constexpr (kSpec.variant.bias_tiles) {
+      for (auto& barriers : bias_barriers) barriers.init(kWarpgroupWarps);
+    }
   }
 
   TILEWISE_DEVICE auto held(int group) { return Pipe(held_slots[group], held_barriers[group]); }
+  TILEWISE_DEVICE auto biases(int group) {
+    if constexpr (kSpec.variant.bias_tiles) {
+      return Pipe(bias.slots[group], bias_barriers[group]);
+    } else {
+      return NoPipe{};
+    }
+  }
   TILEWISE_DEVICE auto keys() { return Pipe(key_slots, key_barriers); }
   TILEWISE_DEVICE auto values() { return Pipe(value_slots, value_barriers); }
   TILEWISE_DEVICE auto work() { return Pipe(work_slots, work_barriers); }
@@ -50,10 +68,20 @@ struct QueryTileShared {
 
 struct NoScratch {};
 
+template <QueryTileSpec kSpec>
+TILEWISE_DEVICE auto uniform_blocks(const QueryTile<kSpec.warpgroups>& tile, int slab) {
+  if constexpr (kSpec.variant.masks) {
+    return ListedBlocks{tile.listed.entries, ptx::uniform(tile.listed.count),
+                        ptx::uniform(tile.listed.leading_partial)};
+  } else {
+    return uniform(tile.slabs[slab].blocks, kSpec.block_keys);
+  }
+}
+
 // A warpgroup passes over the first blocks of a tile if only the other slabs see them.
-template <int kSlabs, class Self, class Keys, class Values>
+template <int kSlabs, class Self, class Keys, class Values, class Biases, class TileBlocks>
 TILEWISE_DEVICE void skip_unseen_blocks(const QueryTile<kSlabs>& tile, const Self& self, Keys& keys,
-                                        Values& values, Blocks& blocks) {
+                                        Values& values, Biases& biases, TileBlocks& blocks) {
   for (int left = ptx::uniform(tile.slabs[self.group].skipped); left > 0; --left) {
     keys.wait();
     keys.release();
@@ -61,6 +89,8 @@ TILEWISE_DEVICE void skip_unseen_blocks(const QueryTile<kSlabs>& tile, const Sel
     self.pass_turn();
     values.wait();
     values.release();
+    biases.wait();
+    biases.release();
     --blocks.count;
   }
 }
@@ -86,6 +116,11 @@ class QueryTileProducer {
   // for its first loads, and late enough to keep the thread blocks' shares even.
   static constexpr int kLookahead = 3;
 
+  // Where a block may begin: at a box of pages, or on 16 bytes of the bias.
+  TILEWISE_DEVICE int alignment() const {
+    return kSpec.paged ? p_.box_keys : kSpec.variant.bias_tiles ? 8 : 1;
+  }
+
   // A lane works out each slab.
   TILEWISE_DEVICE void schedule() {
     auto work = shared_.work();
@@ -95,8 +130,12 @@ class QueryTileProducer {
       const u32 parity = taken % 2;
       Work& tile = work.wait_until_empty();
       if (ptx::lane() < kSpec.warpgroups) {
-        tile.set(p_.order, p_.mask, {kSpec.block_keys, kSpec.paged ? p_.box_keys : 1}, ticket,
-                 ptx::lane(), kSpec.take_turns ? 0 : taken);
+        tile.set(p_.order, p_.mask, {kSpec.block_keys, alignment()}, ticket, ptx::lane(),
+                 kSpec.take_turns ? 0 : taken);
+      }
+      if constexpr (kSpec.variant.masks) {
+        __syncwarp();
+        if (ptx::lane() < kSpec.warpgroups) tile.follow_list(p_.lists, ptx::lane());
       }
       work.publish();
       if (ptx::lane() == 0) {
@@ -112,13 +151,18 @@ class QueryTileProducer {
 
   template <bool kOfKeys, class BlockPipe>
   TILEWISE_DEVICE void stream(const MappedTensor& tensor, BlockPipe pipe) {
+    [[maybe_unused]] auto biases = shared_.biases(0);
     follow(shared_.work(), [&](const Work& tile) {
-      const Blocks blocks = uniform(tile.blocks(), kSpec.block_keys);
+      const auto blocks = uniform_blocks<kSpec>(tile, 0);
       const Source first(tensor, tile.sequence.entry, tile.sequence.keys, tile.key_head, 0);
+      DropoutTickets tickets;
+      if constexpr (kOfKeys && kSpec.variant.dropout)
+        tickets = dropout_tickets(p_.scores, tile.sequence.index, 0);
 #pragma unroll 1
       for (int step = 0; step < blocks.count; ++step, pipe.advance()) {
         if (kOfKeys && step == greater(blocks.count - kLookahead, 0))
           arrive_as_warp(shared_.tile_is_ending);
+        if constexpr (!kOfKeys && kSpec.variant.bias_tiles) load_biases(tile, blocks[step], biases);
         if constexpr (kSpec.paged) {
           load_pages(tensor, tile, blocks[step], pipe);
         } else {
@@ -129,11 +173,28 @@ class QueryTileProducer {
           }
         }
         if constexpr (kOfKeys && kSpec.variant.dropout) {
-          write_key_tickets(tile, blocks[step], shared_.key_tickets[pipe.stage()].of);
+          write_key_tickets(tickets, tile.visibility.key_position(blocks[step].begin),
+                            shared_.key_tickets[pipe.stage()].of);
           arrive_as_warp(pipe.full());
         }
       }
     });
+  }
+
+  template <class BiasPipe>
+  TILEWISE_DEVICE void load_biases(const Work& tile, Block block, BiasPipe& position) {
+#pragma unroll 1
+    for (int group = 0; group < kSpec.warpgroups; ++group) {
+      const auto pipe = shared_.biases(group).at(position);
+      const Source source(p_.bias, tile.sequence.index, tile.sequence.queries,
+                          tile.slabs[group].head, tile.slabs[group].first_row);
+      auto& slot = pipe.wait_until_empty();
+      if (ptx::elected()) {
+        pipe.full().arrive_expecting(sizeof(slot));
+        source.load(slot, pipe.full(), ptx::Keep::kNormally, 0, block.begin);
+      }
+    }
+    position.advance();
   }
 
   // Each lane looks up a box, which lies within one page. Boxes past the sequence's end give zeros.
@@ -159,12 +220,12 @@ class QueryTileProducer {
     __syncwarp();
   }
 
-  TILEWISE_DEVICE void write_key_tickets(const Work& tile, Block block, u32* to) const {
-    const DropoutTickets tickets = dropout_tickets(p_.scores, tile.sequence.index, 0);
-#pragma unroll 2
-    for (int i = ptx::lane(); i < kSpec.block_keys; i += kWarpThreads) {
-      to[i] = tickets.key(tile.visibility.key_position(block.begin + i));
-    }
+  static TILEWISE_DEVICE void write_key_tickets(const DropoutTickets& tickets, int first_position,
+                                                u32* to) {
+    unrolled<ceil_div(kSpec.block_keys, kWarpThreads)>([&](int part) {
+      const int i = part * kWarpThreads + ptx::lane();
+      if (i < kSpec.block_keys) to[i] = tickets.key(first_position + i);
+    });
   }
 
   // A lane serves each warpgroup.
@@ -181,6 +242,8 @@ class QueryTileProducer {
               .load(to, pipe.full(), ptx::Keep::kBriefly);
         });
         tile.notes[group].set(p_, tile.sequence, slab);
+        if constexpr (kSpec.variant.dropout)
+          tile.tickets[group] = dropout_tickets(p_.scores, tile.sequence.index, slab.head);
         pipe.publish_alone();
       }
     });

@@ -93,9 +93,10 @@ struct Source {
 
   template <int kRows, int kColumns>
   TILEWISE_DEVICE void load(Tile<kRows, kColumns>& tile, ptx::Barrier& done, ptx::Keep keep,
-                            int first_row = 0) const {
+                            int first_row = 0, int first_column = 0) const {
     unrolled<panels(kColumns)>([&](int panel) {
-      ptx::load_box(&tile.rows[panel][first_row], map, panel * kPanelColumns, origin, done, keep);
+      ptx::load_box(&tile.rows[panel][first_row], map, first_column + panel * kPanelColumns, origin,
+                    done, keep);
     });
   }
 

@@ -28,12 +28,12 @@ class StreamedQueries {
   }
 
   // What BlockGradients needs to know of the present block.
-  TILEWISE_DEVICE auto statistics(const KeyTile& tile, const Steps& step) const {
+  TILEWISE_DEVICE auto statistics(const KeyTile& tile, const Steps& step, Block block) const {
     if constexpr (kSpec.folds()) {
-      const auto saved_lse = [&](int column) {
+      const auto saved_lse = [&, block](int column) {
         const auto read = [&](const View& view) {
           return *view.row<float>(tile.sequence.index,
-                                  tile.sequence.queries.begin + step.begin + column,
+                                  tile.sequence.queries.begin + block.begin + column,
                                   tile.head(step));
         };
         return LogSumExp<float>{read(p_.lse), p_.lse_residual ? read(p_.lse_residual) : 0};
@@ -60,6 +60,20 @@ class StreamedQueries {
   const ColumnSum minus_lse_{{0, 3}};
   const ColumnSum minus_delta_{{4, 7}};
 };
+
+template <KeyTileSpec kSpec>
+TILEWISE_DEVICE DropoutTickets key_tickets(const BackwardParameters& p, const KeyTile& tile) {
+  if constexpr (kSpec.variant.dropout) return dropout_tickets(p.scores, tile.sequence.index, 0);
+  return {};
+}
+
+// The present block, the same in all lanes.
+template <KeyTileSpec kSpec>
+TILEWISE_DEVICE Block uniform_block(const KeyTile& tile, const Steps& step) {
+  const Block block = block_of<kSpec>(tile, step);
+  return kSpec.variant.masks ? ListedBlocks::block(ptx::uniform(ListedBlocks::entry(block)))
+                             : block;
+}
 
 TILEWISE_DEVICE Steps uniform(const Steps& s) {
   return {s.size,

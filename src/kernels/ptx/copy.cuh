@@ -70,6 +70,10 @@ TILEWISE_DEVICE void discard_line(const void* line) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
 }
 
+TILEWISE_DEVICE void add_to_global(float* to, float x) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(x));
+}
+
 TILEWISE_DEVICE void add_to_global(float4* to, float4 x) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x.x), "f"(x.y),
                "f"(x.z), "f"(x.w)
@@ -79,6 +83,13 @@ TILEWISE_DEVICE void add_to_global(float4* to, float4 x) {
 // Four 8 x 8 matrices of 16-bit elements. Each lane gives the shared address of one row.
 TILEWISE_DEVICE void load_matrices(u32* to, u32 row) {
   asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row)
+               : "memory");
+}
+
+TILEWISE_DEVICE void load_matrices_transposed(u32* to, u32 row) {
+  asm volatile("ldmatrix.sync.aligned.x4.trans.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                : "r"(row)
                : "memory");

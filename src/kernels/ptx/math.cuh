@@ -48,4 +48,11 @@ TILEWISE_DEVICE float widen(u16 bits) {
   return x;
 }
 
+template <DType kType>
+TILEWISE_DEVICE float widen_half(u32 pair, bool high) {
+  if constexpr (kType == DType::kBFloat16)
+    return __uint_as_float(high ? pair & 0xffff0000 : pair << 16);
+  return widen<kType>(high ? pair >> 16 : pair);
+}
+
 }  // namespace tilewise::ptx

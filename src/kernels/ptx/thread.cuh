@@ -26,6 +26,10 @@ TILEWISE_DEVICE T uniform(T value) {
   return __shfl_sync(kWholeWarp, value, 0);
 }
 
+TILEWISE_DEVICE i64 warp_in_grid() {
+  return i64{blockIdx.x} * (blockDim.x / kWarpThreads) + uniform(threadIdx.x / kWarpThreads);
+}
+
 // True for one lane of the warp.
 TILEWISE_DEVICE bool elected() {
   u32 chosen;

@@ -35,9 +35,8 @@ TILEWISE_DEVICE float dot(uint4 a, uint4 b) {
   const u32 right[] = {b.x, b.y, b.z, b.w};
   float sum = 0;
   unrolled<8>([&](int i) {
-    const int shift = i % 2 * 16;
-    sum = fmaf(ptx::widen<kType>(left[i / 2] >> shift), ptx::widen<kType>(right[i / 2] >> shift),
-               sum);
+    sum = fmaf(ptx::widen_half<kType>(left[i / 2], i % 2),
+               ptx::widen_half<kType>(right[i / 2], i % 2), sum);
   });
   return sum;
 }
@@ -93,7 +92,8 @@ TILEWISE_DEVICE void prepare_queries(const PrepareParameters& p, int head, i64 p
     delta += row_dots<kType>(rows(p.out), rows(p.grad_out));
     const int block = p.statistics.rows.block;
     const int first = found.row - found.row % block;
-    if (found.visibility.keys_of_any({first, first + block}).empty()) {
+    if (found.visibility.keys_of_any({first, first + block}).empty() ||
+        p.ranks.is_empty(sequence.index, head / p.ranks.group, first / block)) {
       rows(p.grad_q).zero(kWarpRows, lane, kWarpThreads);
     }
   }
@@ -116,9 +116,10 @@ TILEWISE_DEVICE void prepare_queries(const PrepareParameters& p, int head, i64 p
   }
   if (p.folded != nullptr) {
     constexpr float kFarBelowAnyScore = -1e30f;
-    const uint2 minus_lse = split_in_three(empty       ? kFarBelowAnyScore
-                                           : peak != 0 ? 0
-                                                       : -(lse + residual) / p.scores.unit);
+    const uint2 minus_lse =
+        split_in_three(empty       ? kFarBelowAnyScore
+                       : peak != 0 ? 0
+                                   : -(lse + residual) / (p.scores.unit * p.scores.dot_factor));
     const uint2 minus_delta = split_in_three(empty ? 0 : -delta);
     reinterpret_cast<uint4&>(p.folded[index].rows[lane]) = {minus_lse.x, minus_lse.y, minus_delta.x,
                                                             minus_delta.y | u32{peak != 0} << 16};
@@ -132,8 +133,11 @@ TILEWISE_DEVICE void prepare_keys(const PrepareParameters& p, int head, i64 padd
     p.key_turns[2 * (head * p.key_places.rows_per_head + padded_row) / kWarpRows + ptx::lane()] = 0;
   }
   const Found found = Found::at(p, padded_row, /*of_keys=*/true);
-  if (!found.used || !found.visibility.queries_of_any({found.row, found.row + tile_keys}).empty())
+  if (!found.used) return;
+  if (!found.visibility.queries_of_any({found.row, found.row + tile_keys}).empty() &&
+      !p.key_lists.is_empty(found.sequence.index, head, found.row / tile_keys)) {
     return;
+  }
   for (int i = 0; i < 2; ++i) {
     Destination::of(i == 0 ? p.grad_k : p.grad_v, found.sequence.index, found.sequence.keys, head,
                     found.row)
@@ -148,7 +152,7 @@ __global__ void __launch_bounds__(PrepareParameters::kWarps* kWarpThreads, 3)
     prepare_backward(const __grid_constant__ PrepareParameters p) {
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
-  const i64 job = i64{blockIdx.x} * p.kWarps + ptx::uniform(threadIdx.x / kWarpThreads);
+  const i64 job = ptx::warp_in_grid();
   if (job < p.key_jobs()) {
     prepare_keys(p, job % p.key_heads, job / p.key_heads * p.key_places.rows.block);
   } else if (const i64 rest = p.key_jobs() + p.query_jobs() - 1 - job; rest >= 0) {

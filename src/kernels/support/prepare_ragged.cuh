@@ -2,6 +2,7 @@
 // lengths, lists the sequences for the scheduler, and fills the rows that belong to none.
 #pragma once
 
+#include "kernels/common/faults.cuh"
 #include "kernels/common/fragment.cuh"
 #include "kernels/parameters.h"
 
@@ -30,11 +31,7 @@ TILEWISE_DEVICE bool check_layouts(const RaggedParameters& p, bool report) {
     *p.faulty = faulty;
     if (faulty) {
       const bool of_keys = !queries.fault(first);
-      p.report->fault = p.sides[of_keys].layout.fault(first);
-      p.report->sequence = first;
-      p.report->of_keys = of_keys;
-      __threadfence_system();
-      p.report->pending = 1;
+      report_fault(p.report, p.sides[of_keys].layout.fault(first), first, of_keys);
     }
   }
   return faulty;
