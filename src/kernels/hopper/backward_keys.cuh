@@ -64,7 +64,7 @@ class BackwardKeys {
     set_rows(tile);
     HeldSlab<kSlabRows, kVariant.head_dim> k;
     k.hold(keys.wait(), 0, self_.warp);
-    Fragment<slice_columns(kVariant.value_dim)> dv;
+    Fragment<slice_columns(kVariant.value_dim)> dv{};
     for (Steps step = uniform(steps_of<kSpec>(tile)); !step.done(); step.advance()) {
       Fragment<kQueries> s, sloped;
       stream_.queries.wait();
@@ -101,7 +101,7 @@ class BackwardKeys {
     set_rows(tile);
     HeldSlab<kSlabRows, kVariant.value_dim> v;
     v.hold(values.wait(), 0, self_.warp);
-    Fragment<slice_columns(kVariant.head_dim)> dk;
+    Fragment<slice_columns(kVariant.head_dim)> dk{};
     for (Steps step = uniform(steps_of<kSpec>(tile)); !step.done(); step.advance()) {
       Fragment<kQueries> dp;
       const auto& q = stream_.queries.wait();

@@ -112,7 +112,7 @@ class BackwardQueries {
   // Not from registers: where both products have one shape, ptxas 13.0 puts dS on top of Q.
   HeldSlab<kSlabRows, kVariant.head_dim> q_;
   HeldSlab<kSlabRows, kVariant.value_dim> grad_out_;
-  Fragment<slice_columns(kVariant.head_dim)> dq_;
+  Fragment<slice_columns(kVariant.head_dim)> dq_{};
 };
 
 template <QueryTileSpec kSpec>

@@ -264,7 +264,7 @@ class Forward {
   Queries q_;
   Fragment<kKeys> s_;
   NarrowFragment<kKeys> weights_;  // P
-  Fragment<kVariant.value_dim> o_;
+  Fragment<kVariant.value_dim> o_{};
   bool has_output_;
 };
 
