@@ -117,7 +117,7 @@ EXPRESSIONS = [
     lambda s, n: 1 - s + 2 / (3 + s * s) + (-s) ** 3 + 2**s + 1.5**s + (s * s + 1) ** 0.3,
     lambda s, n: HALF * s + (HALF - s) / HALF + HALF / (s.square() + 1) + HALF**s + (n > HALF),
     lambda s, n: torch.add(s, n, alpha=2) / 9 + torch.sub(s, 1) + torch.mul(input=s, other=s).neg(),
-    lambda s, n: n // 3 + n % 3 + n // -4 + n % -4 + 7 // (n * n + 1) + s // 0.3 + s % 0.7,
+    lambda s, n: n // 3 + n % 3 + n // -4 + n % -4 + 7 // (n * n + 1) + n // 0.37 + s % 0.7,
     lambda s, n: torch.div(n, 3, rounding_mode="trunc") + torch.fmod(n, -3) + s.fmod(0.4),
     lambda s, n: (
         (3 * s).floor() + (3 * s).ceil() + (3 * s).trunc() + (n / 2).round() + (3 * s).long()
@@ -224,6 +224,29 @@ def test_compiles_as_one_graph():
     torch.testing.assert_close(
         run(torch.compile(attend, fullgraph=True, backend="aot_eager")), expected
     )
+
+
+def test_compiled_functions_see_numbers_that_change():
+    x = torch.randn(1, 4, 11, 8)
+    compiled = torch.compile(flex_attention, fullgraph=True, backend="aot_eager")
+    settings = types.SimpleNamespace()
+
+    def score_mod(score, b, h, i, j):
+        score += (h == settings.head) * j + (settings.reach < i - j)
+        return settings.factor * (1 - score) + j // settings.reach
+
+    for settings.head, settings.reach, settings.factor in ((2, 5, 0.5), (3, 7, 1.5), (2, 4, 0.7)):
+        torch.testing.assert_close(compiled(x, x, x, score_mod), flex_attention(x, x, x, score_mod))
+
+
+def test_what_the_compiler_cannot_follow_runs_uncompiled():
+    x, compiled = torch.randn(1, 4, 11, 8), torch.compile(flex_attention, backend="aot_eager")
+    for head in (2, 3, 2):
+
+        def score_mod(score, b, h, i, j, head=head):
+            return abs(score) + torch.tensor(2, device=score.device) * (h == head) * j
+
+        torch.testing.assert_close(compiled(x, x, x, score_mod), flex_attention(x, x, x, score_mod))
 
 
 REFUSED = {

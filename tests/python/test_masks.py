@@ -266,6 +266,7 @@ MISTAKES = {
     "bool bias": ({"bias": torch.ones(330).bool()}, "bias must be float16"),
     "grid": ({"block_mask": torch.ones(2, 2).bool()}, r"broadcast to \[2, 4, 2, 3\]"),
     "block size": ({"block_mask": torch.ones(1).bool(), "block_size": 0}, "must be positive"),
+    "meta": ({"bias": torch.ones(1, device="meta")}, "must be on one device"),
     "lengths": ({"bias": torch.ones(1), "seqused_k": torch.ones(2).int()}, "offsets or lengths"),
 }
 

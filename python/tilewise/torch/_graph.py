@@ -70,10 +70,14 @@ class Graph:
 
     def constant(self, x: Any) -> Any:
         """As `lift`, but a Python number is compiled into the kernel."""
+        if torch.compiler.is_dynamo_compiling() and isinstance(x, (int, float)):
+            x = torch.fx.experimental.symbolic_shapes.guard_scalar(x)
         if isinstance(x, bool):
             return self.convert(self.node("integer", INTEGER, (), int(x)), BOOL)
         if isinstance(x, int):
-            return self.node("integer", INTEGER, (), x)
+            if not -(2**63) <= x < 2**63:
+                refuse(f"the integer {x}", "Integers have 64 bits.")
+            return self.node("integer", INTEGER, (), int(x))
         if isinstance(x, float):
             return self.node("real", REAL, (), str(float(x)))
         return self.lift(x)
@@ -124,6 +128,11 @@ class Graph:
         return self.gather(tensor.reshape(()) if tensor.dim() else tensor, [])
 
     def _capture(self, tensor: Tensor) -> int:
+        if tensor.is_meta and self.device.type != "meta":  # torch.compile got past _StandIns.
+            refuse(
+                "a meta tensor, nor abs(x) or x.device in a graph that must be compiled whole",
+                "Write x.abs(), and use Python numbers.",
+            )
         for place, known in enumerate(self.tensors):
             if known is tensor:
                 return place

@@ -146,7 +146,7 @@ def _relu(g: Graph, x: Any, inplace: bool = False) -> Any:
 
 def _softplus(g: Graph, x: Any, beta: Any = 1.0, threshold: Any = 20.0) -> Any:
     scaled = x * beta
-    return _where(g, scaled > threshold, x, scaled.exp().log1p() / beta)
+    return _where(g, scaled > g.lift(threshold), x, scaled.exp().log1p() / beta)
 
 
 def _gelu(g: Graph, x: Any, approximate: str = "none") -> Any:

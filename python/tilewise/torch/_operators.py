@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from tilewise._options import Options
 from tilewise.torch import _direct
@@ -112,7 +113,17 @@ def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) ->
     )
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     operator = getattr(torch.ops.tilewise, name).default
-    torch.library.register_fake(operator, fake, lib=_library)
+
+    def checked_fake(*arguments: Any) -> Any:
+        # One meta tensor sends a call here, and its results would hold no values.
+        devices = {x.device.type for x in tree_leaves(arguments) if isinstance(x, Tensor)}
+        if len(devices) > 1:
+            raise ValueError(
+                f"attention: all tensors must be on one device, but are on {sorted(devices)}."
+            )
+        return fake(*arguments)
+
+    torch.library.register_fake(operator, checked_fake, lib=_library)
     return operator
 
 

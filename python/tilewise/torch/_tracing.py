@@ -5,7 +5,7 @@ functions' closures, globals and attributes as they are now. What is made from t
 torch.compile can trace through them, too.
 """
 
-import contextlib
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -18,6 +18,25 @@ from tilewise.torch._graph import BOOL, INTEGER, REAL, Graph, Term, refuse
 from tilewise.torch._operations import OPERATIONS
 
 _NONE = -1
+_BINARY = (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+)
+_REFLECTED = {f"__r{name}__": name for name in (*_BINARY, "div")}
+_IN_PLACE = {f"__i{name}__": name for name in (*_BINARY, "div")}
+_IN_PLACE |= {
+    f"{name}_": name for name in ("add", "sub", "mul", "div")
+}  # As += and its kin arrive.
 
 
 def with_functions(
@@ -26,13 +45,22 @@ def with_functions(
     mask_mod: Callable[..., Any] | None,
     q: Tensor,
 ) -> Masks:
+    if is_dynamo_compiling():
+        return _trace(_StandIns().call, masks, score_mod, mask_mod, q)
+    # After a graph break, the compiler must not take up the functions on their own.
+    trace = _trace_uncompiled if "torch._dynamo" in sys.modules else _trace
+    return trace(_call_directly, masks, score_mod, mask_mod, q)
+
+
+def _trace(
+    call: Callable[..., Any], masks: Masks, score_mod: Any, mask_mod: Any, q: Tensor
+) -> Masks:
     graph = Graph(Proxy, q)
     given = graph.node("score", REAL)
     indices = [graph.node(name, INTEGER) for name in ("batch", "head", "query", "key")]
     score = mask = _NONE
-    with _Intercept() if is_dynamo_compiling() else contextlib.nullcontext():
-        new_score = given if score_mod is None else score_mod(given, *indices)
-        visible = None if mask_mod is None else mask_mod(*indices)
+    new_score = given if score_mod is None else call(score_mod, given, *indices)
+    visible = None if mask_mod is None else call(mask_mod, *indices)
     if new_score is not given:
         score = graph.lift(new_score).place
     if mask_mod is not None:
@@ -45,6 +73,13 @@ def with_functions(
         integers=graph.integers,
         captured=graph.tensors,
     )
+
+
+_trace_uncompiled = torch._disable_dynamo(_trace)
+
+
+def _call_directly(function: Callable[..., Any], *proxies: Any) -> Any:
+    return function(*proxies)
 
 
 def _find_graph(arguments: Sequence[Any]) -> Graph | None:
@@ -101,13 +136,59 @@ class _Traced:
         return _dispatch(function, arguments, keywords or {})
 
 
-class _Intercept(torch.overrides.TorchFunctionMode):
-    """torch.compile does not look for proxies inside a tuple of indices."""
+class _StandIns(torch.overrides.TorchFunctionMode):
+    """Under torch.compile, the functions get meta tensors, and this swaps them for proxies.
+
+    The compiler would fold a proxy's comparison with a symbolic integer into a constant.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.pairs: list[list[Any]] = []
+
+    def call(self, function: Callable[..., Any], *proxies: Any) -> Any:
+        tensors = [self._tensor_for(proxy) for proxy in proxies]
+        with self:
+            result = function(*tensors)
+        return self._proxies_in(result)
 
     def __torch_function__(
-        self, function: Any, _types: Any, arguments: Sequence[Any] = (), keywords: Any = None
+        self, function: Any, _types: Any, given: Sequence[Any] = (), keywords: Any = None
     ) -> Any:
-        return _dispatch(function, arguments, keywords or {})
+        arguments = self._proxies_in(tuple(given))
+        keywords = {name: self._proxies_in(x) for name, x in (keywords or {}).items()}
+        name = function.__name__
+        if not arguments or not isinstance(arguments[0], _Traced):
+            return self._tensor_for(_dispatch(function, arguments, keywords))
+        first, *others = arguments
+        if name == "__get__":
+            return first.device if function.__self__.__name__ == "device" else function(*given)
+        if name == "__getitem__":
+            return self._tensor_for(first[others[0]])
+        if name in _REFLECTED:
+            return self._tensor_for(_call(first.graph, _REFLECTED[name], (*others, first), {}))
+        if name in _IN_PLACE:
+            pair = next(pair for pair in self.pairs if pair[0] is given[0])
+            pair[1] = _call(first.graph, _IN_PLACE[name], arguments, keywords)
+            return given[0]
+        return self._tensor_for(_dispatch(function, arguments, keywords))
+
+    def _tensor_for(self, x: Any) -> Any:
+        if not isinstance(x, _Traced):
+            return x
+        dtype = x.dtype if isinstance(x, Proxy) else None
+        self.pairs.append([torch.empty((), dtype=dtype, device="meta"), x])
+        return self.pairs[-1][0]
+
+    def _proxies_in(self, x: Any) -> Any:
+        if type(x) is tuple:
+            return tuple([self._proxies_in(item) for item in x])
+        if not isinstance(x, Tensor) or not x.is_meta:
+            return x
+        for tensor, proxy in self.pairs:
+            if tensor is x:
+                return proxy
+        return x
 
 
 class Proxy(Term, _Traced):
@@ -151,7 +232,7 @@ class Proxy(Term, _Traced):
 
 for _name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert"):
     setattr(Proxy, f"__{_name}__", _operator(_name))
-for _name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split():  # noqa: SIM905
+for _name in _BINARY:
     setattr(Proxy, f"__{_name}__", _operator(_name))
     setattr(Proxy, f"__r{_name}__", _reflected(_name))
 
