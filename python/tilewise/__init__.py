@@ -8,7 +8,7 @@ from tilewise._core import check_device_errors
 
 __all__ = ["attention", "attention_backward", "check_device_errors", "merge"]
 
-_NEED_TORCH = ("flash_attn", "flash_attn_interface", "torch")
+_NEED_TORCH = ("distributed", "flash_attn", "flash_attn_interface", "torch", "transformers")
 
 
 def __getattr__(name: str) -> ModuleType:
