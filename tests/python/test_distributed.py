@@ -4,10 +4,11 @@ import datetime
 import itertools
 import multiprocessing
 import os
+import queue
 import random
 import time
 import weakref
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
 import pytest
@@ -22,6 +23,7 @@ import tilewise
 from tilewise._options import Options
 from tilewise.distributed import attention, shard, unshard
 from tilewise.distributed._attention import _choose
+from tilewise.distributed._ring import Ring
 from tilewise.distributed._schedule import Rule, schedule
 from tilewise.distributed._sharding import Sharding
 
@@ -146,6 +148,40 @@ def check_precision(group, dtype, scale):
 @pytest.mark.parametrize(("dtype", "scale"), [(torch.bfloat16, None), (torch.float32, 1e4)])
 def test_merging_keeps_the_precision(run, dtype, scale):
     run(4, check_precision, dtype, scale)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_ring_in_half_precision_with_threads_for_ranks(packed, device):
+    """One GPU is enough for this."""
+    tensors = [x.to(device) for x in inputs(777, packed=packed, dtype=torch.bfloat16)]
+    documents = (0, 300, 310, 777) if packed else None
+    offsets = documents and torch.tensor(documents, device=device)
+    options = Options(causal=True, cu_seqlens_q=offsets, cu_seqlens_k=offsets)
+    sharding, rule = Sharding(777, 3, "zigzag"), Rule.of(options, 777, documents)
+    shards = [sharding.deal(x, -3).split(sharding.lengths(), -3) for x in tensors]
+    mail = {pair: queue.Queue() for pair in itertools.permutations(range(3), 2)}
+
+    def run_rank(rank):
+        def transport(sends, receives):
+            for x, peer in sends:
+                mail[rank, peer].put(x)
+            for x, peer in receives:
+                x.copy_(mail[peer, rank].get(timeout=60))
+            return []
+
+        ring = Ring(schedule(sharding, rule, rank), options, transport)
+        saved = ring.forward(*(x[rank] for x in shards[:3]))
+        return saved.out, *ring.backward(saved, shards[3][rank])[:3]
+
+    with ThreadPoolExecutor(3) as threads:
+        by_rank = list(threads.map(run_rank, range(3)))
+    together = [sharding.join(parts, -3) for parts in zip(*by_rank, strict=True)]
+    alone = on_one_device(tensors, offsets, causal=True)
+    exact = on_one_device(
+        [x.cpu().double() for x in tensors], documents and offsets.cpu(), causal=True
+    )
+    for ours, single, right in zip(together, alone, exact, strict=True):
+        assert (ours.cpu() - right).norm() <= 2 * (single.cpu() - right).norm()
 
 
 def check_mesh_checkpoint_and_drawn_seed(group):
