@@ -1,6 +1,7 @@
 # make demo     train a small GPT beside plain attention
 # make test     every test; test-cpp and test-python run one half
 # make bench    speed and memory beside the peers
+# make dist     an sdist and a wheel, in dist/
 # make lint     check formatting, clang-tidy, ruff and mypy; make format mends the formatting
 #
 # Each target first installs what it needs into .venv. With PYTHON=<interpreter> it uses that
@@ -28,7 +29,7 @@ cpp_files = $(shell find include src python tests examples .ci \
   -name '*.h' -o -name '*.cpp' -o -name '*.c' -o -name '*.cuh')
 
 .NOTPARALLEL:
-.PHONY: build demo bench test test-cpp test-python test-install
+.PHONY: build dist demo bench test test-cpp test-python test-install
 .PHONY: lint lint-python lint-cpp format clean
 
 build: $(call needs,build run)
@@ -51,11 +52,18 @@ test-cpp: $(call needs,build run)
 test-python: build $(call needs,test)
 	"$(PYTHON)" -m pytest $(ARGS)
 
+# The wheel is built from the sdist, so this checks both.
+dist: $(call needs,pip)
+	rm -rf dist
+	"$(PYTHON)" -m venv --clear build/packager
+	build/packager/bin/pip install --quiet build
+	build/packager/bin/python -m build --outdir dist .
+
 # What a user does: pip install into a new environment, then call from outside the checkout.
-test-install: export PYTHONPATH :=
-test-install: $(call needs,pip)
+dist test-install: export PYTHONPATH :=
+test-install: dist
 	"$(PYTHON)" -m venv --clear build/installed
-	build/installed/bin/pip install --quiet .
+	build/installed/bin/pip install --quiet dist/*.whl
 	build/installed/bin/tilewise info
 	build/installed/bin/python -I examples/numpy_arrays.py
 

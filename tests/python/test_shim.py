@@ -25,6 +25,8 @@ assert importlib.metadata.version("flash-attn") == flash_attn.__version__
 device = sys.argv[1]
 if device == "cpu":  # Transformers would refuse flash attention, which tilewise can run here.
     transformers.utils.import_utils.is_torch_cuda_available = lambda: True
+    transformers.PreTrainedModel._flash_attn_can_dispatch = lambda *_, **__: True
+assert transformers.utils.is_flash_attn_2_available()
 config = transformers.MistralConfig(
     vocab_size=96, hidden_size=64, intermediate_size=64, num_hidden_layers=2, sliding_window=5,
     num_attention_heads=4, num_key_value_heads=2, initializer_range=0.15,

@@ -121,10 +121,11 @@ def _agree(
 
 def _check_own(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
     packed = options.cu_seqlens_q is not None
+    shapes = [list(x.shape) for x in (q, k, v)]
     if any(x.dim() != (3 if packed else 4) or x.shape[-3] != q.shape[-3] for x in (q, k, v)):
         raise ValueError(
             "distributed: q, k and v must have the same tokens, as [batch, tokens, heads, dim], "
-            f"or [tokens, heads, dim] with cu_seqlens, but are {[list(x.shape) for x in (q, k, v)]}."
+            f"or [tokens, heads, dim] with cu_seqlens, but are {shapes}."
         )
     _routing.refuse_alibi_gradient(options)
     if packed:

@@ -45,7 +45,7 @@ def document_offsets(ids: Tensor, padding: Tensor | None) -> Tensor:
         count = len(ids) + _SPARE_DOCUMENTS + ids.numel() // 64
         torch._assert_async(
             numbers[-1] <= count,
-            "tilewise: too many packed documents for a graph; pass cu_seq_lens_q and cu_seq_lens_k.",
+            "tilewise: too many documents for a graph; pass cu_seq_lens_q and cu_seq_lens_k.",
         )
     else:
         count = int(numbers[-1])
