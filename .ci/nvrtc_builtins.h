@@ -25,12 +25,15 @@ struct uint4 { unsigned x, y, z, w; };
 #define RETURNS_SECOND(name) template <class T, class... Any> __device__ T name(unsigned, T, Any...)
 // clang-format on
 
+RETURNS(double, exp);
+RETURNS(double, log);
 RETURNS(float, fabsf);
 RETURNS(float, fmaf);
 RETURNS(float, fmaxf);
 RETURNS(float, fminf);
 RETURNS(float, __fadd_rn);
 RETURNS(float, __fdividef);
+RETURNS(float, __fdiv_rn);
 RETURNS(float, __fmul_rn);
 RETURNS(float, __logf);
 RETURNS(float, __uint_as_float);
@@ -39,6 +42,7 @@ RETURNS(int, __any_sync);
 RETURNS(int, __clz);
 RETURNS(int, __ffs);
 RETURNS(int, __popc);
+RETURNS(int, __syncthreads_or);
 RETURNS(unsigned, __ballot_sync);
 RETURNS(unsigned, __byte_perm);
 RETURNS(unsigned, __float_as_uint);

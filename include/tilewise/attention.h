@@ -200,9 +200,9 @@ struct Partials {
 // empty, whatever its out holds. Give sinks to one part only. Needs no workspace.
 void merge(const Partials& partials, const Outputs& outputs, const Resources& resources = {});
 
-// Offsets, lengths and page numbers on a GPU are checked there. A call with bad ones writes zeros
-// and appends nothing, and the next call after it has run throws ValueError. This throws it at
-// once; synchronise the stream first.
+// Offsets, lengths and page numbers on a GPU are checked there. A call with bad ones appends
+// nothing and gives no meaningful result, and the next call after it has run throws ValueError.
+// This throws it at once; synchronise the stream first.
 void check_device_errors();
 
 }  // namespace tilewise

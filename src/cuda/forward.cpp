@@ -1,6 +1,7 @@
 // Plans and launches the forward.
 #include "cuda/backend.h"
 #include "cuda/pass.h"
+#include "cuda/serving.h"
 #include "cuda/unbuilt.h"
 
 namespace tilewise::cuda {
@@ -8,7 +9,8 @@ namespace {
 
 class ForwardPlan : public Pass {
  public:
-  using Pass::Pass;
+  ForwardPlan(const Problem& problem, const Resources& resources, int least_queries = 0)
+      : Pass(problem, resources), least_queries_(least_queries) {}
 
   void run() {
     const Queue queue(problem.device.index, resources.stream);
@@ -42,27 +44,41 @@ class ForwardPlan : public Pass {
   }
 
  private:
+  Tiling tiling() const {
+    Tiling tiling = query_tiling(problem, spec_);
+    tiling.least_rows = least_queries_;
+    return tiling;
+  }
+
+  const int least_queries_;
   const QueryTileSpec spec_ = forward_spec(variant, problem.keys);
-  const Schedule::Launch tiles_ = schedule.plan(query_tiling(problem, spec_), workspace);
+  const Schedule::Launch tiles_ = schedule.plan(tiling(), workspace);
   const BlockLists lists_ = masks.plan_query_lists(spec_, workspace);
   TicketCounter* const counter_ = tiles_.one_tile_each ? nullptr : workspace.take<TicketCounter>();
 };
 
 }  // namespace
 
-std::size_t forward_workspace_bytes(const Problem& problem) {
+std::size_t tiled_workspace_bytes(const Problem& problem) {
   refuse_unbuilt(problem);
   const Resources none;
   return ForwardPlan(problem, none).workspace.bytes();
 }
 
-void forward(const Problem& problem, const Resources& resources) {
+const int* tiled_forward(const Problem& problem, const Resources& resources, int least_queries) {
   refuse_unbuilt(problem);
-  ForwardPlan(problem, resources).run();
+  ForwardPlan plan(problem, resources, least_queries);
+  plan.run();
+  return plan.schedule.faulty();
 }
 
-void merge(const MergeProblem& /*problem*/, const Resources& /*resources*/) {
-  refuse_if(true, "merging");
+std::size_t forward_workspace_bytes(const Problem& problem) {
+  return is_serving(problem) ? serving_workspace_bytes(problem) : tiled_workspace_bytes(problem);
+}
+
+void forward(const Problem& problem, const Resources& resources) {
+  if (is_serving(problem)) return serve(problem, resources);
+  tiled_forward(problem, resources, /*least_queries=*/0);
 }
 
 }  // namespace tilewise::cuda

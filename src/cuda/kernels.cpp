@@ -51,6 +51,19 @@ std::ostream& operator<<(std::ostream& text, const KeyTileSpec& s) {
               << ", .query_stages=" << s.query_stages << "}";
 }
 
+std::ostream& operator<<(std::ostream& text, const DecodeSpec& s) {
+  return text << "tilewise::DecodeSpec{.variant=" << s.variant << ", .float8=" << s.float8
+              << ", .qv=" << s.qv << ", .paged=" << s.paged << ", .aligned=" << s.aligned
+              << ", .plain=" << s.plain << ", .latent=" << s.latent
+              << ", .row_warps=" << s.row_warps << ", .block_keys=" << s.block_keys
+              << ", .stages=" << s.stages << ", .query_stages=" << s.query_stages << "}";
+}
+
+std::ostream& operator<<(std::ostream& text, const AppendSpec& s) {
+  return text << "tilewise::AppendSpec{.dtype=" << s.dtype << ", .float8=" << s.float8
+              << ", .rotary=" << s.rotary << ", .table_dtype=" << s.table_dtype << "}";
+}
+
 template <class... Arguments>
 KernelName instance(const std::string& folder, const std::string& function,
                     const Arguments&... arguments) {
@@ -136,6 +149,14 @@ KernelName Kernel::template_name() const {
       return instance("support", "list_blocks");
     case Job::kConvertScores:
       return instance("support", "convert_scores");
+    case Job::kDecode:
+      return instance("serving", decode.latent ? "latent" : "decode", decode);
+    case Job::kCheckPages:
+      return instance("serving", "check_pages");
+    case Job::kAppend:
+      return instance("serving", "append", append);
+    case Job::kMerge:
+      return instance("serving", "merge", dtype, out_dtype);
     case Job::kCopy:
       break;
   }
@@ -161,6 +182,13 @@ int Kernel::threads() const {
     case Job::kListBlocks:
     case Job::kConvertScores:
       return kMaskThreads;
+    case Job::kDecode:
+      return decode.threads();
+    case Job::kCheckPages:
+    case Job::kAppend:
+      return AppendParameters::kThreads;
+    case Job::kMerge:
+      return MergeParameters::kThreads;
     case Job::kCopy:
       break;
   }
@@ -168,7 +196,10 @@ int Kernel::threads() const {
 }
 
 // The attention kernels have a multiprocessor each, and take all of its shared memory.
-int Kernel::shared_bytes() const { return job <= Job::kBackwardQueries ? kHopperSharedBytes : 0; }
+int Kernel::shared_bytes() const {
+  if (job == Job::kDecode) return decode.shared_bytes();
+  return job <= Job::kBackwardQueries ? kHopperSharedBytes : 0;
+}
 
 void Queue::launch(const Kernel& kernel, i64 blocks, const void* parameters) const {
   if (blocks == 0) return;

@@ -3,6 +3,7 @@
 
 #include "cuda/runtime.h"
 #include "kernels/parameters.h"
+#include "kernels/serving/parameters.h"
 #include "problem/problem.h"
 
 namespace tilewise::cuda {
@@ -39,6 +40,10 @@ struct Kernel {
     kClassifyCells,
     kListBlocks,
     kConvertScores,
+    kDecode,
+    kCheckPages,
+    kAppend,
+    kMerge,
     kCopy,
   };
 
@@ -48,6 +53,9 @@ struct Kernel {
   DType dtype = DType::kBFloat16;
   bool dropout = false;
   UserText functions = {};
+  DecodeSpec decode = {};
+  AppendSpec append = {};
+  DType out_dtype = DType::kBFloat16;
 
   KernelName name() const;
   KernelName template_name() const;  // Without the user's functions.

@@ -11,12 +11,11 @@ inline void refuse_if(bool used, const char* feature) {
 }
 
 inline void refuse_unbuilt(const Problem& problem) {
-  refuse_if(problem.appends(), "appending to a cache");
-  refuse_if(static_cast<bool>(problem.rotary), "rotary embedding");
-  refuse_if(static_cast<bool>(problem.qv), "qv");
-  refuse_if(problem.head_dim > kMaxHeadDim, "head sizes above 512");
-  refuse_if(problem.key_dtype != problem.dtype, "a float8 cache");
-  refuse_if(problem.batch_invariant, "batch_invariant");
+  // Only the decode kernels have these.
+  refuse_if(static_cast<bool>(problem.qv), "qv with dropout, masks or functions");
+  refuse_if(problem.head_dim > kMaxHeadDim,
+            "head sizes above 512 with dropout, masks or functions");
+  refuse_if(problem.key_dtype != problem.dtype, "a float8 cache with dropout, masks or functions");
 }
 
 }  // namespace tilewise::cuda

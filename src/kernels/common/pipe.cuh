@@ -93,8 +93,8 @@ class Pipe {
 
  private:
   // A lap is counted as a power of two, so one register holds both the stage and the parity.
-  static constexpr u32 kLap = kStages > 2 ? 4 : kStages;
-  static_assert(kStages <= 4);
+  static constexpr u32 kLap = kStages > 4 ? 8 : kStages > 2 ? 4 : kStages;
+  static_assert(kStages <= 8);
 
   TILEWISE_DEVICE u32 parity() const { return position_ / kLap % 2; }
 

@@ -1,0 +1,33 @@
+// One thread's asynchronous copies to shared memory (cp.async). Unlike the copy engine, they can
+// gather rows from anywhere.
+#pragma once
+
+#include "kernels/ptx/copy.cuh"
+
+namespace tilewise::ptx {
+
+// Sixteen bytes, or zeros if they are not `wanted`: `from` is then not read.
+TILEWISE_DEVICE void copy_chunk(void* to, const void* from, bool wanted, Keep keep) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
+                   shared_address(to)),
+               "l"(from), "r"(wanted ? 16 : 0), "l"(static_cast<u64>(keep))
+               : "memory");
+}
+
+// Into the L2 cache.
+template <int kBytes>
+TILEWISE_DEVICE void prefetch_bytes(const void* from) {
+#pragma unroll
+  for (int at = 0; at < kBytes; at += 128)
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(from) + at));
+}
+
+// One arrival, once this thread's copies so far have landed.
+TILEWISE_DEVICE void arrive_after_copies(Barrier& barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier.address())
+               : "memory");
+}
+
+TILEWISE_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+}  // namespace tilewise::ptx
