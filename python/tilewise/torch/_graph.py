@@ -122,7 +122,7 @@ class Graph:
         if tensor.numel() != 1:
             refuse(f"a whole tensor of shape {list(tensor.shape)}", "Give each axis an index.")
         if tensor.device.type == "cpu" and tensor.device != self.device:  # PyTorch allows this mix.
-            if not tensor.requires_grad:
+            if not tensor.requires_grad and not torch.compiler.is_compiling():
                 return self._scalar(tensor.item())
             tensor = tensor.to(self.device)
         return self.gather(tensor.reshape(()) if tensor.dim() else tensor, [])
