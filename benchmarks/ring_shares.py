@@ -94,8 +94,8 @@ def main():
     whole = time_whole(tensors)
     print(f"One device, forward and backward: {whole * 1e3:.0f} ms")
     for ranks, timed in ((8, range(8)), (64, (0, 31, 63))):
-        time_share(tensors, ranks, ranks // 2)
-        shares = [time_share(tensors, ranks, rank) for rank in timed]
+        rounds = [[time_share(tensors, ranks, rank) for rank in timed] for _ in range(3)]
+        shares = [sorted(runs)[1] for runs in zip(*rounds, strict=True)]  # Each rank's median.
         times = [seconds for seconds, _ in shares]
         print(f"{ranks} ranks, shares in ms:", *(f"{seconds * 1e3:.1f}" for seconds in times))
         print(f"  the slowest is {max(times) * ranks / whole:.3f} times an even share")

@@ -7,6 +7,7 @@ import torch
 from tilewise.bench import cases, contenders, runner, timing
 from tilewise.bench.cases import Case
 from tilewise.bench.memory import peak_bytes
+from tilewise.bench.workload import Workload
 from tilewise.cli import main
 
 SMALL = Case("small/plain", 2, 96, 4, 64, dtype="float32")
@@ -16,6 +17,11 @@ FEATURES = [
     {"causal": True, "alibi": True, "value_dim": 32},
     {"causal": True, "ragged": 1},
     {"dropout": 0.5},
+    {"pattern": "bias"},
+    {"pattern": "padding", "ragged": 1},
+    {"pattern": "prefix", "keys": 1100, "queries": 1100, "heads": 1, "key_heads": 1},
+    {"pattern": "blocks", "keys": 1024, "queries": 1024, "heads": 1, "key_heads": 1},
+    {"causal": True, "cached": True, "queries": 1, "backward": False},
 ]
 
 
@@ -55,6 +61,17 @@ def test_contenders_agree_on_every_feature(features, device):
     results = runner.run_all([replace(SMALL, dtype=dtype, **features)], rivals, device)
     assert results.sound, results.notes
     assert {one.contender for one in results.measurements} >= {"tilewise", "plain"}
+
+
+@pytest.mark.parametrize("features", [{"float8_cache": True}, {"latent": True, "value_dim": 32}])
+def test_a_paged_case_reads_each_sequences_own_pages(features):
+    cache = {"cached": True, "ragged": 1, "page": 16, "backward": False, "dtype": "bfloat16"}
+    work = Workload(replace(SMALL, queries=1, **cache, **features), "cpu")
+    out = contenders.ours(work)()
+    for q, found, pages, length in zip(work.q, out, work.page_table, work.lengths, strict=True):
+        k, v = (x.float()[pages].flatten(0, 1)[:length].transpose(0, 1) for x in (work.k, work.v))
+        expected = (q.float().transpose(0, 1) @ k.mT / 8).softmax(-1) @ v
+        torch.testing.assert_close(found.float(), expected.transpose(0, 1), atol=0.02, rtol=0)
 
 
 def test_a_wrong_or_failing_contender_is_named_and_not_timed():

@@ -172,6 +172,9 @@ def test_generation(kind, padding, keywords):
     inputs = batch(padding)
     if padding == "right":  # New tokens leave a gap. The last of the prompt must be a real one.
         inputs["attention_mask"][:, -1] = 1
+    static = "cache_implementation" in keywords
+    if static and kind == "llama4_text" and transformers.__version__.startswith("5.17."):
+        pytest.skip("this version of Transformers fails here with any attention")
     assert_generates_alike(*small(kind), inputs, **keywords)
 
 
@@ -243,6 +246,30 @@ def test_a_model_compiles_as_one_graph(padded):
     expected = ours(**inputs, use_cache=False).logits
     compiled = torch.compile(ours, fullgraph=True, backend="eager")
     torch.testing.assert_close(compiled(**inputs, use_cache=False).logits, expected)
+
+
+@pytest.mark.parametrize("padding", ["none", "left"])
+def test_decoding_from_a_static_cache_compiles_once(padding):
+    eager, ours = small("llama")
+    inputs, graphs = batch(padding), []
+
+    def backend(graph, _inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    ours.forward = torch.compile(ours.forward, fullgraph=True, backend=backend)
+    assert_generates_alike(eager, ours, inputs, cache_implementation="static")
+    assert len(graphs) == 2  # The prompt's, and every later token's.
+
+
+@pytest.mark.parametrize("kind", ["bloom", "mpt"])
+def test_a_model_with_its_own_attention_is_told_so(kind):
+    model = AutoModel.from_config(
+        AutoConfig.for_model(kind, **SMALL), attn_implementation="tilewise"
+    )
+    with pytest.raises((TypeError, AttributeError), match="mask by itself"):
+        model(**batch("right"))
 
 
 def test_attention_weights_are_refused():

@@ -4,6 +4,10 @@ import random
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from fnmatch import fnmatchcase
+from typing import Any
+
+PREFIX = 1000  # The keys that every query of a prefix LM sees.
+ONE_BLOCK_IN = 8  # What a block-sparse case keeps.
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,11 @@ class Case:
     alibi: bool = False
     deterministic: bool = False
     ragged: float = 0.0  # Packed, with lengths keys * u**ragged for u evenly spread over (0, 1).
+    pattern: str = ""  # "bias", "padding", "prefix" or "blocks", as a tensor or a function.
+    cached: bool = False  # Decoding: k and v are a cache, and only their lengths are ragged.
+    page: int = 0  # The cache's page size, if it is paged.
+    float8_cache: bool = False
+    latent: bool = False  # v is the leading columns of k.
     spread: float = 1.0  # The standard deviation of the scaled scores.
     dtype: str = "bfloat16"
     backward: bool = True
@@ -41,25 +50,43 @@ class Case:
         random.Random(0).shuffle(lengths)
         return lengths
 
+    @property
+    def packed(self) -> bool:
+        return bool(self.ragged) and not self.cached and self.pattern != "padding"
+
     def flops(self, backward: bool) -> int:
         """Two products forward and five backward, counting only the visible pairs."""
-        pairs = 0
-        for keys in self.lengths:
-            queries = keys if self.ragged else self.queries
-            causal_counts = range(max(1, keys - queries + 1), keys + 1)
-            reach = self.window or keys
-            pairs += sum(min(n, reach) for n in causal_counts) if self.causal else queries * keys
         width = 3 * self.dim + 2 * self.value_dim if backward else self.dim + self.value_dim
-        return 2 * pairs * self.heads * width
+        return 2 * sum(map(self._visible_pairs, self.lengths)) * self.heads * width
+
+    def _visible_pairs(self, keys: int) -> int:
+        queries = keys if self.packed else self.queries
+        if self.pattern == "prefix":
+            return sum(min(max(PREFIX, query + 1), keys) for query in range(queries))
+        if self.pattern == "blocks":
+            return queries * keys // ONE_BLOCK_IN
+        if not self.causal:
+            return queries * keys
+        return sum(min(n, self.window or keys) for n in range(max(1, keys - queries + 1), keys + 1))
 
     def describe(self) -> str:
-        features = ("causal", "window", "softcap", "dropout", "alibi", "deterministic", "ragged")
+        features: tuple[str, ...] = (
+            "causal",
+            "window",
+            "softcap",
+            "dropout",
+            "alibi",
+            "deterministic",
+            "ragged",
+        )
+        features += ("float8_cache", "latent")
         return ", ".join(
             [
                 f"{self.batch} x {self.queries} queries x {self.keys} keys",
                 f"heads {self.heads}/{self.key_heads} of size {self.dim}/{self.value_dim}",
                 self.dtype,
                 *(feature for feature in features if getattr(self, feature)),
+                *filter(None, [self.pattern, self.page and f"pages of {self.page}"]),
             ]
         )
 
@@ -72,10 +99,15 @@ def _dense(dim: int, length: int, causal: bool) -> Case:
 
 _LLAMA = Case("models/llama3-8k", 2, 8192, 32, 128, key_heads=8, causal=True)
 _BERT = Case("models/bert-unpadded", 64, 512, 16, 64, ragged=1)
+_LATENT: dict[str, Any] = {"key_heads": 1, "dim": 576, "value_dim": 512, "page": 64, "latent": True}
 
 
 def _llama(title: str, batch: int, keys: int, queries: int = 0) -> Case:
     return replace(_LLAMA, title=title, batch=batch, keys=keys, queries=queries)
+
+
+def _decode(name: str, batch: int, keys: int, queries: int = 1) -> Case:
+    return replace(_llama(f"decode/{name}", batch, keys, queries), cached=True, backward=False)
 
 
 _GPU = [
@@ -105,8 +137,25 @@ _GPU = [
     replace(_BERT, title="variants/mlperf-bert-dropout", dropout=0.1),
     replace(_LLAMA, title="variants/gemma2-softcap", key_heads=16, softcap=50.0),
     Case("variants/mpt-alibi", 4, 4096, 32, 128, causal=True, alibi=True),
+    Case("variants/t5-bias", 16, 1024, 16, 64, pattern="bias"),
+    Case("variants/padding-mask", 16, 2048, 16, 128, ragged=1, pattern="padding"),
+    Case("variants/prefix-lm", 4, 4096, 16, 128, pattern="prefix"),
+    Case("variants/block-sparse", 1, 16384, 16, 128, pattern="blocks"),
     replace(_LLAMA, title="variants/deterministic-llama3", deterministic=True),
     Case("variants/deterministic-2k", 8, 2048, 32, 64, deterministic=True),
+    _decode("b1-1k", 1, 1024),
+    _decode("b1-8k", 1, 8192),
+    _decode("b1-128k", 1, 131072),
+    _decode("b16-2k", 16, 2048),
+    _decode("b128-4k", 128, 4096),
+    replace(_decode("b32-8k-tp8", 32, 8192), heads=8, key_heads=1),
+    replace(_decode("b64-ragged-page16", 64, 32768), ragged=8, page=16),
+    replace(_decode("b256-ragged-page16", 256, 1024), ragged=1, page=16),
+    replace(_decode("b16-8k-draft4-page64", 16, 8192, queries=4), page=64),
+    replace(_decode("b128-4k-fp8", 128, 4096), float8_cache=True),
+    replace(_decode("latent-h16", 128, 4096), **_LATENT, heads=16),
+    replace(_decode("latent-h128", 128, 4096), **_LATENT, heads=128),
+    replace(_decode("paged-prefill", 1, 32768, queries=512), page=64),
 ]
 
 _CPU = [

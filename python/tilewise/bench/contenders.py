@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
-import tilewise
+import tilewise.torch
 from tilewise.bench.memory import free_bytes
 from tilewise.bench.workload import Workload
 
@@ -37,6 +37,12 @@ def _unfit_if(*reasons: object) -> None:
 
 def ours(work: Workload) -> Forward:
     case = work.case
+    if work.mask is not None:
+        attend = tilewise.torch.scaled_dot_product_attention
+        return lambda: attend(*work.heads_first(), work.mask).transpose(1, 2)
+    if case.pattern:
+        return _flex_call(tilewise.torch.flex_attention, work)
+    cache: Any = {"seqused_k": work.lengths, "page_table": work.page_table} if case.cached else {}
     return partial(
         tilewise.attention,
         *work.inputs,
@@ -47,6 +53,7 @@ def ours(work: Workload) -> Forward:
         alibi_slopes=work.slopes,
         cu_seqlens_q=work.offsets,
         cu_seqlens_k=work.offsets,
+        **cache,
     )
 
 
@@ -54,7 +61,9 @@ def plain(work: Workload) -> Forward:
     """The textbook formula, which writes the whole matrix. Packed sequences are padded first."""
     case, device = work.case, work.q.device
     matrix_bytes = case.batch * case.heads * case.queries * case.keys * work.q.element_size()
-    _unfit_if(case.deterministic, 7 * matrix_bytes > free_bytes(device.type))
+    repeated_bytes = case.batch * case.heads * case.keys * case.dim * work.q.element_size()
+    _unfit_if(case.deterministic, case.page, case.float8_cache)
+    _unfit_if(7 * matrix_bytes + 4 * repeated_bytes > free_bytes(device.type))
 
     keys = torch.arange(case.keys, device=device)
     distance = torch.arange(case.keys - case.queries, case.keys, device=device)[:, None] - keys
@@ -67,12 +76,16 @@ def plain(work: Workload) -> Forward:
     if case.ragged:
         padding = torch.where(used, 0, -torch.inf).to(work.q.dtype)[:, None, None]
         bias = padding if bias is None else bias + padding
+    if case.pattern == "bias":
+        bias = work.mask
+    elif case.pattern in ("prefix", "blocks") and (visible := work.mask_mod()):
+        bias = torch.where(visible(0, 0, keys[:, None], keys), 0, -torch.inf).to(work.q.dtype)
     if work.slopes is not None:
         slanted = (-work.slopes[:, None, None] * distance.abs()).to(work.q.dtype)
         bias = slanted if bias is None else bias + slanted
 
     def by_query_head(rows: torch.Tensor) -> torch.Tensor:
-        if case.ragged:
+        if case.packed:
             rows = rows.new_zeros(*used.shape, *rows.shape[1:]).index_put(used_rows, rows)
         rows = rows.transpose(1, 2)
         group = case.heads // rows.shape[1]
@@ -86,7 +99,7 @@ def plain(work: Workload) -> Forward:
         if bias is not None:
             scores += bias
         out = (functional.dropout(scores.softmax(dim=-1), case.dropout) @ v).transpose(1, 2)
-        return out[used_rows] if case.ragged else out
+        return out[used_rows] if case.packed else out
 
     return forward
 
@@ -95,11 +108,12 @@ def sdpa(backend: SDPBackend | None, work: Workload) -> Forward:
     """PyTorch's scaled_dot_product_attention on one back end, or on that of its own choice."""
     case = work.case
     grouped = case.heads != case.key_heads
-    shifted = case.causal and case.queries != case.keys
-    _unfit_if(case.ragged, case.window, case.softcap, case.alibi, case.deterministic)
+    shifted = case.causal and 1 < case.queries != case.keys
+    _unfit_if(case.packed, case.window, case.softcap, case.alibi, case.deterministic)
+    _unfit_if(case.page, case.float8_cache, case.pattern and work.mask is None)
     _unfit_if(grouped and backend == SDPBackend.EFFICIENT_ATTENTION)
     _unfit_if(shifted and backend == SDPBackend.CUDNN_ATTENTION)
-    mask = causal_lower_right(case.queries, case.keys) if shifted else None
+    mask = causal_lower_right(case.queries, case.keys) if shifted else work.mask
 
     def forward() -> torch.Tensor:
         with contextlib.nullcontext() if backend is None else sdpa_kernel(backend):
@@ -107,7 +121,7 @@ def sdpa(backend: SDPBackend | None, work: Workload) -> Forward:
                 *work.heads_first(),
                 attn_mask=mask,
                 dropout_p=case.dropout,
-                is_causal=case.causal and not shifted,
+                is_causal=case.causal and case.queries == case.keys,
                 enable_gqa=grouped,
             ).transpose(1, 2)
 
@@ -118,6 +132,7 @@ def pytorch_flash(work: Workload) -> Forward:
     """The FlashAttention-2 kernels inside PyTorch."""
     case = work.case
     _unfit_if(case.softcap, case.alibi, case.dim != case.value_dim)
+    _unfit_if(case.page, case.float8_cache, case.pattern)
     window = {"window_size_left": case.window - 1, "window_size_right": 0} if case.window else {}
     sequences = (work.offsets, work.offsets, case.queries, case.keys)
     return lambda: torch.ops.aten._flash_attention_forward(
@@ -127,49 +142,64 @@ def pytorch_flash(work: Workload) -> Forward:
 
 def flex(work: Workload) -> Forward:
     """Compiled FlexAttention, for the features that PyTorch's fixed kernels lack."""
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+    from torch.nn.attention.flex_attention import flex_attention
 
-    case, slopes = work.case, work.slopes
-    reach, cap = case.window or case.keys, case.softcap
-    _unfit_if(not (case.window or case.softcap or case.alibi), not case.causal)
+    case = work.case
+    _unfit_if(not (case.window or case.softcap or case.alibi or case.pattern))
+    torch.compiler.reset()
+    return _flex_call(torch.compile(flex_attention, dynamic=False), work)
 
-    def visible(_batch: Any, _head: Any, query: Any, key: Any) -> Any:
-        return (key <= query) & (query - key < reach)
+
+def _flex_call(attend: Callable[..., Any], work: Workload) -> Forward:
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    case, slopes, cap, visible = work.case, work.slopes, work.case.softcap, work.mask_mod()
+    bias = work.mask if case.pattern == "bias" else None
 
     def adjust(score: Any, _batch: Any, head: Any, query: Any, key: Any) -> Any:
         score = cap * torch.tanh(score / cap) if cap else score
+        score = score if bias is None else score + bias[0, head, query, key]
         return score if slopes is None else score + slopes[head] * (key - query)
 
-    torch.compiler.reset()
-    compiled: Any = torch.compile(flex_attention, dynamic=False)
-    blocks = create_block_mask(visible, None, None, case.queries, case.keys, work.q.device)
+    sizes = (case.batch if case.ragged else None, None, case.queries, case.keys)
+    blocks = visible and create_block_mask(visible, *sizes, work.q.device)
+    score_mod = adjust if cap or case.alibi or bias is not None else None
     grouped = case.heads != case.key_heads
-    return lambda: compiled(*work.heads_first(), adjust, blocks, enable_gqa=grouped).transpose(1, 2)
+    return lambda: attend(*work.heads_first(), score_mod, blocks, enable_gqa=grouped).transpose(
+        1, 2
+    )
 
 
-def _flash_package(name: str, work: Workload, **options: object) -> Forward:
-    _unfit_if(importlib.util.find_spec(name) is None)
-    case, package = work.case, importlib.import_module(name)
+def _flash_package(name: str, table: str, work: Workload, **options: object) -> Forward:
+    case = work.case
+    _unfit_if(importlib.util.find_spec(name) is None, case.pattern, case.float8_cache, case.latent)
+    package = importlib.import_module(name)
+    _unfit_if(package.flash_attn_func.__module__.startswith("tilewise."))  # Our own shim.
     options |= {
         "causal": case.causal,
         "window_size": (case.window - 1, 0) if case.window else (-1, -1),
         "softcap": case.softcap,
-        "deterministic": case.deterministic,
     }
-    if not case.ragged:
+    if case.cached:
+        options.pop("dropout_p", None)
+        options |= {"cache_seqlens": work.lengths, table: work.page_table}
+        return partial(package.flash_attn_with_kvcache, *work.inputs, **options)
+    options["deterministic"] = case.deterministic
+    if not case.packed:
         return partial(package.flash_attn_func, *work.inputs, **options)
     sequences = (work.offsets, work.offsets, max(case.lengths), max(case.lengths))
     return partial(package.flash_attn_varlen_func, *work.inputs, *sequences, **options)
 
 
 def flash_attn_2(work: Workload) -> Forward:
-    _unfit_if(work.case.dim != work.case.value_dim)
-    return _flash_package("flash_attn", work, dropout_p=work.case.dropout, alibi_slopes=work.slopes)
+    _unfit_if(work.case.dim != work.case.value_dim, work.case.page % 256)
+    options = {"dropout_p": work.case.dropout, "alibi_slopes": work.slopes}
+    return _flash_package("flash_attn", "block_table", work, **options)
 
 
 def flash_attn_3(work: Workload) -> Forward:
     _unfit_if(work.case.dropout, work.case.alibi)
-    return _flash_package("flash_attn_interface", work)
+    return _flash_package("flash_attn_interface", "page_table", work)
 
 
 PEERS: dict[str, dict[str, Contender]] = {

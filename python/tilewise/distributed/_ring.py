@@ -44,15 +44,17 @@ class Ring(NamedTuple):
             sends, receives = _key_messages(following, k, v)
             transfers = self.transport(sends, receives)
             for block in step.blocks:
-                inputs = _rows(q, block.queries), *_block_keys(keys, block, first_row)
-                partial.merge(block, *_direct.forward(*inputs, self._options_of(block), 2))
+                block_k, block_v = _block_keys(keys, block, first_row)
+                block_q, options = _rows(q, block.queries), self._options_of(block)
+                partial.merge(block, *_direct.forward(block_q, block_k, block_v, options, 2))
             _wait(transfers)
             keys, first_row = [x for x, _ in receives], following.borrowed.start
         return Saved(q, k, v, *partial.results(q.dtype))
 
     def backward(self, saved: Saved, grad_out: Tensor) -> list[Any]:
         """The gradients of q, k, v and the sinks. Those of borrowed keys go back to their owner."""
-        totals = [x if x is None else _wide_zeros(x) for x in (*saved[:3], self.options.sinks)]
+        inputs = (*saved[:3], self.options.sinks)
+        totals: list[Any] = [x if x is None else _wide_zeros(x) for x in inputs]
         # Some of the rank's own blocks hide the first transfer, and the others hide the last.
         own, *others = self.steps
         steps = [own._replace(blocks=own.blocks[:1]), *others, own._replace(blocks=own.blocks[1:])]
@@ -152,10 +154,9 @@ class _Partial:
             total_lse.copy_(lse)
             return
         # A query of such a block has already seen itself, so its total is not empty.
-        merged = torch.logaddexp(total_lse, lse)
-        old, new = (torch.stack((total_lse, lse)) - merged).exp().to(self.out.dtype).mT[..., None]
-        total_out.mul_(old).addcmul_(out, new)
-        total_lse.copy_(merged)
+        share = (lse - total_lse).to(self.out.dtype).sigmoid_()
+        total_out.lerp_(out.to(self.out.dtype), share.mT.unsqueeze(-1))
+        torch.logaddexp(total_lse, lse, out=total_lse)
 
     def results(self, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
         lse = self.lse.to(self.out.dtype)

@@ -49,7 +49,7 @@ class Sharding(NamedTuple):
 
     def join(self, shards: Sequence[Tensor], dim: int) -> Tensor:
         """The whole sequence, from every rank's shard."""
-        placed = []
+        placed: list[tuple[range, Tensor]] = []
         for rank, x in enumerate(shards):
             pieces = self.pieces(rank)
             placed += zip(pieces, x.split([len(piece) for piece in pieces], dim), strict=True)

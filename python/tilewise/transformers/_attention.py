@@ -35,7 +35,8 @@ def attention(
             "tilewise never forms the attention weights. For output_attentions=True, call "
             'model.set_attn_implementation("eager").'
         )
-    options = {"scale": scaling, "dropout_p": dropout, "softcap": softcap or 0.0, "sinks": s_aux}
+    options: dict[str, Any] = {"scale": scaling, "dropout_p": dropout, "sinks": s_aux}
+    options["softcap"] = softcap or 0.0
     if query.dtype != value.dtype:  # Norms and rotations in float32 widen q and k.
         query, key = query.to(value.dtype), key.to(value.dtype)
     q = query.transpose(1, 2)
@@ -117,8 +118,9 @@ def _attend_packed(
         "cu_seqlens_q": of_queries.to(q.device),
         "cu_seqlens_k": of_keys.to(q.device),
     }
-    out = tilewise.attention(*(x.flatten(0, -3) for x in (q, k, v)), **offsets, **options)
-    return out.unflatten(0, q.shape[:2])
+    rows = q.shape[:2]
+    q, k, v = (x.flatten(0, -3) for x in (q, k, v))
+    return tilewise.attention(q, k, v, **offsets, **options).unflatten(0, rows)
 
 
 def _attend_with_tensor(
@@ -128,5 +130,5 @@ def _attend_with_tensor(
     mask = mask[..., : k.shape[1]]
     if mask.dtype == torch.bool:
         return tilewise.attention(q, k, v, mask=mask, **options)
-    bias = mask + options["bias"] if "bias" in options else mask
-    return tilewise.attention(q, k, v, **options | {"bias": bias})
+    options = options | {"bias": mask + options["bias"] if "bias" in options else mask}
+    return tilewise.attention(q, k, v, **options)

@@ -20,6 +20,8 @@ def find_documents(mask: Mask, positions: Tensor | None) -> Tensor | None:
     batch, _, queries, keys = mask.shape
     if positions is None or positions.shape[1:] != (queries,) or not 1 < queries <= keys:
         return None
+    if queries < keys and mask.rule is not None and mask.rule.right != 0:  # Cross-attention.
+        return None
     first, tracing = mask.first_query, is_tracing(positions)
     if (tracing and isinstance(first, Tensor)) or first != 0:  # Earlier keys have no positions.
         return None

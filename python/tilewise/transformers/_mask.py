@@ -1,7 +1,7 @@
 """What a model's layers get in place of an N x N mask, and how it becomes keywords."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -9,6 +9,11 @@ from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
 from tilewise.transformers._rules import Rule, read_rule
+
+_NOT_A_TENSOR = (
+    "This model computes with its attention mask by itself, so it cannot use "
+    'attn_implementation="tilewise". If it supports "sdpa", call tilewise.torch.override_sdpa().'
+)
 
 
 class Spans(NamedTuple):
@@ -33,6 +38,14 @@ class Mask:
         self.first_query = arguments["q_offset"] - arguments["kv_offset"]
         self.spans = None if rule is None else self._find_spans(rule)
         self._memo: dict[str, Any] = {}
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"{_NOT_A_TENSOR} (It asked for the mask's {name!r}.)")
+
+    def __radd__(self, _other: object) -> NoReturn:
+        raise TypeError(_NOT_A_TENSOR)
+
+    __add__ = __getitem__ = __radd__
 
     def once(self, name: str, compute: Callable[[], Any]) -> Any:
         if torch.compiler.is_compiling():  # A checkpointed layer may have no side effect.
@@ -85,7 +98,9 @@ class Mask:
         if has_gaps:
             return None
         if not (ends_early and rule.is_positional):
-            return Spans(starts if has_left else None, ends if has_left or has_right else None)
+            # The step that fills a static cache must look like the others, or it compiles anew.
+            needs_ends = has_left or has_right or isinstance(stop, Tensor)
+            return Spans(starts if has_left else None, ends if needs_ends else None)
         return None if has_left else Spans(None, ends, int(self.first_query))
 
 
@@ -107,7 +122,7 @@ def describe_mask(
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if padding is not None:
         padding = padding[:, kv_offset : kv_offset + kv_length].expand(batch_size, -1)
-        if not is_tracing(padding) and padding.all():
+        if not isinstance(q_offset, Tensor) and not is_tracing(padding) and padding.all():
             attention_mask = padding = None
     arguments = {
         "batch_size": batch_size,

@@ -1,5 +1,7 @@
 """Reads the predicates from which Transformers builds its masks."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -22,14 +24,34 @@ class Rule(NamedTuple):
         return {"window": (self.left, self.right), "chunk": self.chunk}
 
 
-# Most predicates are closures. All from one factory share their code.
-_ALL_OF = masks.and_masks().__code__
-_WINDOW = masks.sliding_window_overlay(1).__code__
-_TWO_SIDED_WINDOW = masks.sliding_window_bidirectional_overlay(1).__code__
-_CHUNKS = masks.chunked_overlay(1, None).__code__  # type: ignore[arg-type]
-_DOCUMENTS = masks.packed_sequence_mask_function(None).__code__  # type: ignore[arg-type]
-_remap = getattr(masks, "remap_positions_for_packed_sequence", None)  # Newer than 5.17.
-_IN_DOCUMENT_POSITIONS = _remap and _remap(None, None).__code__
+# The functions that make predicates. The last is newer than Transformers 5.17.
+_FACTORIES = (
+    "and_masks",
+    "sliding_window_overlay",
+    "sliding_window_bidirectional_overlay",
+    "chunked_overlay",
+    "packed_sequence_mask_function",
+    "remap_positions_for_packed_sequence",
+)
+_UNKNOWN: tuple[str, tuple[Any, ...]] = ("", ())
+
+
+@functools.cache
+def label_predicates() -> None:
+    """Have each predicate say how it was made: torch.compile cannot look into a closure."""
+    for name in _FACTORIES:
+        if hasattr(masks, name):
+            setattr(masks, name, _labelling(name, getattr(masks, name)))
+
+
+def _labelling(name: str, factory: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(factory)
+    def make(*arguments: Any, **keywords: Any) -> Any:
+        predicate = factory(*arguments, **keywords)
+        predicate.made_by = (name, arguments) if not keywords else _UNKNOWN
+        return predicate
+
+    return make
 
 
 def read_rule(predicate: Any, rule: Rule) -> Rule | None:
@@ -38,32 +60,26 @@ def read_rule(predicate: Any, rule: Rule) -> Rule | None:
         return rule
     if predicate is masks.causal_mask_function:
         return rule._replace(right=0)
-    code = getattr(predicate, "__code__", None)
-    if code is None:
-        return None
-    if code is _ALL_OF:
-        for part in _captured(predicate, "mask_functions"):
+    factory, arguments = getattr(predicate, "made_by", _UNKNOWN)
+    if factory == "and_masks":
+        for part in arguments:
             narrowed = read_rule(part, rule)
             if narrowed is None:
                 return None
             rule = narrowed
         return rule
-    if code is _WINDOW:
-        return rule._replace(left=_least(rule.left, _captured(predicate, "sliding_window") - 1))
-    if code is _TWO_SIDED_WINDOW:
-        reach = _captured(predicate, "sliding_window")
+    if factory == "sliding_window_overlay":
+        return rule._replace(left=_least(rule.left, arguments[0] - 1))
+    if factory == "sliding_window_bidirectional_overlay":
+        reach = arguments[0]
         return rule._replace(left=_least(rule.left, reach), right=_least(rule.right, reach))
-    if code is _CHUNKS and not rule.chunk:
-        return rule._replace(chunk=_captured(predicate, "chunk_size"))
-    if code is _DOCUMENTS and rule.document_ids is None:
-        return rule._replace(document_ids=_captured(predicate, "packed_sequence_mask"))
-    if code is _IN_DOCUMENT_POSITIONS:  # Within a document, distances stay the same.
-        return read_rule(_captured(predicate, "mask_function"), rule)
+    if factory == "chunked_overlay" and not rule.chunk:
+        return rule._replace(chunk=arguments[0])
+    if factory == "packed_sequence_mask_function" and rule.document_ids is None:
+        return rule._replace(document_ids=arguments[0])
+    if factory == "remap_positions_for_packed_sequence":  # Distances stay the same.
+        return read_rule(arguments[0], rule)
     return None
-
-
-def _captured(closure: Any, name: str) -> Any:
-    return closure.__closure__[closure.__code__.co_freevars.index(name)].cell_contents
 
 
 def _least(bound: int | None, other: int) -> int:
