@@ -22,3 +22,10 @@ def test_every_keyword_is_in_the_manual():
     keywords = {*inspect.signature(tilewise.attention).parameters, *FEATURES} - {"features"}
     manual = "".join(PAGES.values())
     assert [name for name in keywords if f"`{name}`" not in manual] == []
+
+
+def test_the_readmes_example_runs():
+    names = {}
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    exec(re.findall(r"```python\n(.*?)```", readme, re.DOTALL)[0], names)
+    assert names["qkv"].grad.isfinite().all()
