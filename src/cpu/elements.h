@@ -52,9 +52,9 @@ inline double read_head_value(const View& view, int sequence, int head) {
   return read_real(view.dtype, address(view, sequence, 0, head));
 }
 
-// What a group's stored keys or values must be multiplied by.
-inline double descale(const View& view, const Group& group) {
-  return view ? read_head_value(view, group.sequence, group.key_head) : 1;
+// What a key head's stored keys or values must be multiplied by.
+inline double descale(const View& view, int sequence, int key_head) {
+  return view ? read_head_value(view, sequence, key_head) : 1;
 }
 
 // Fills the rows that belong to no sequence. Only a row statistic can take a value other than 0.

@@ -105,7 +105,10 @@ class ForwardWorker {
   }
 
   void step(ForwardPanel<Real>& panel, Interval keys) {
-    ScoreTile<Real> tile{scores_, keys.size(), panel.rows.count, scale_of(panel)};
+    const Group& group = panel.group;
+    const double k_descale = descale(problem_.k_descale, group.sequence, group.key_head);
+    const auto scale = static_cast<Real>(problem_.scale * (problem_.qv ? 1 : k_descale));
+    ScoreTile<Real> tile{scores_, keys.size(), panel.rows.count, scale};
     engine_.multiply({.a = k_.rows_from(keys.begin),  // S^T = K Q^T
                       .b = panel.q,
                       .c = scores_,
@@ -116,7 +119,8 @@ class ForwardWorker {
     if (problem_.qv) {
       engine_.multiply({v_.rows_from(keys.begin), panel.qv, value_scores_, tile.keys, tile.queries,
                         engine_.words(problem_.value_dim)});
-      add_value_scores(panel, tile);
+      add_value_scores(tile, k_descale,
+                       descale(problem_.v_descale, group.sequence, group.key_head));
     }
     scorer_.score(panel, keys, tile);
     engine_.softmax(tile, tickets_.tile(panel, keys), panel.softmax);
@@ -131,71 +135,69 @@ class ForwardWorker {
                       .upcoming = prefetcher_.upcoming()});
   }
 
-  // The same steps for few rows. Neighbouring heads usually share pages of K and V, so each panel
-  // is another head, and all take a block of keys before any takes the next.
+  // The same steps for few rows. The groups of a run of key heads share one panel.
   void decode(const ForwardTask& task) {
     const Kernels<Real>& plain = engine_.plain;
-    const auto panels = all_panels_.first(task.key_heads);
-    for (Group group = task.tile.group; auto& panel : panels) {
-      start(panel, group, task.tile.rows);
-      panel.q.stride = round_up(problem_.head_dim, kMaxLanes);
-      panel.qv.stride = panel.o.stride = round_up(problem_.value_dim, kMaxLanes);
-      plain.pack_rows(queries_of(panel), kFewRows, panel.q);
-      if (problem_.qv) plain.pack_rows(qv_of(panel), kFewRows, panel.qv);
-      clear(panel.o, kFewRows);
-      group.move_to(group.key_head + 1);
-    }
+    ForwardPanel<Real>& panel = all_panels_.front();
+    const Group group = task.tile.group.widened(task.key_heads);
+    start(panel, group, group.run(0, kPanelRows));
+    panel.q.stride = round_up(problem_.head_dim, kMaxLanes);
+    panel.qv.stride = panel.o.stride = round_up(problem_.value_dim, kMaxLanes);
+    pack_few(panel, queries_of(panel), problem_.k_descale, panel.q);
+    if (problem_.qv) pack_few(panel, qv_of(panel), problem_.v_descale, panel.qv);
+    clear(panel.o, panel.rows.count);
+    clear(staging_, panel.rows.count);
 
-    const Interval wanted = task.tile.keys;
+    // Blocks are skipped or taken whole, so that no head's bits depend on its panel mates' masks.
     const int size = plain.key_block;
-    const auto block_from = [&](int key) { return wanted.within({key, key + size}); };
-    for (Interval keys = block_from(wanted.begin); !keys.empty(); keys = block_from(keys.end)) {
+    for (int step = 0; step < task.tile.blocks(size).count; ++step) {
       queue_.checkpoint(lease_ ? engine_.enter : nullptr);
-      tickets_.draw(task.tile.group, keys);
-      for (auto& panel : panels) {
-        const bool is_last = &panel == &panels.back();
-        const Group& next = is_last ? panels.front().group : (&panel + 1)->group;
-        const Interval next_keys = is_last ? block_from(keys.end) : keys;
-        decode_step(panel, keys, finder_.keys(problem_.k, problem_.head_dim, next, next_keys));
-      }
+      const Interval keys = task.tile.keys_at(step, size);
+      if (scorer_.visible(panel, keys, size).empty()) continue;
+      decode_step(panel, task.key_heads, keys, task.tile.keys_at(step + 1, size));
     }
-
-    for (Split split = task.split; auto& panel : panels) {
-      writer_.write(panel.group, panel.rows, split, panel.softmax, panel.o);
-      split.first_part += i64{split.count} * panel.rows.count;
-    }
+    writer_.write(group, panel.rows, task.split, panel.softmax, panel.o);
   }
 
-  void decode_step(ForwardPanel<Real>& panel, Interval block, const Rows& next_keys) {
-    const Interval keys = scorer_.visible(panel, block, /*granule=*/1);
-    if (keys.empty()) return;
+  void decode_step(ForwardPanel<Real>& panel, int key_heads, Interval keys, Interval next_keys) {
     const Kernels<Real>& plain = engine_.plain;
-    const Rows values = v_in_place_.find(panel.group, keys);
-    ScoreTile<Real> tile{few_scores_, keys.size(), panel.rows.count, scale_of(panel)};
-    plain.few_scores(panel.q, k_in_place_.find(panel.group, keys), tile, values);
+    FewQueries k = k_in_place_.find(panel.group, key_heads, keys);
+    FewQueries v = v_in_place_.find(panel.group, key_heads, keys);
+    k.upcoming = v.rows;
+    v.upcoming = finder_.keys(problem_.k, problem_.head_dim, panel.group,
+                              next_keys.within({0, next_keys.begin + v.lead}));
+    tickets_.draw(panel.group, keys);
+
+    ScoreTile<Real> tile{scores_, keys.size(), panel.rows.count, static_cast<Real>(problem_.scale)};
+    plain.few_scores(k, panel.q, scores_);
     if (problem_.qv) {
-      plain.few_scores(panel.qv, values, {value_scores_, tile.keys, tile.queries}, {});
-      add_value_scores(panel, tile);
+      plain.few_scores(v, panel.qv, value_scores_);
+      add_value_scores(tile, 1, 1);
     }
     scorer_.score(panel, keys, tile);
     plain.softmax(tile, tickets_.tile(panel, keys), panel.softmax);
-    plain.few_outputs(tile, values, panel.softmax.rescale, panel.o, next_keys);
+    plain.few_outputs(v, scores_, panel.softmax.rescale, staging_, panel.o);
   }
 
-  Real scale_of(const Panel<Real>& panel) const {
-    return static_cast<Real>(problem_.scale * descale(problem_.k_descale, panel.group));
+  // Each key head has descales of its own, so they go into its queries.
+  void pack_few(const Panel<Real>& panel, const Rows& rows, const View& descales, Matrix<Real> to) {
+    engine_.plain.pack_rows(rows, rows.count, to);
+    if (!descales) return;
+    panel.group.for_each_row(panel.rows, [&](int lane, int /*token*/, int head) {
+      const auto factor =
+          static_cast<Real>(descale(descales, panel.group.sequence, head / problem_.group_size()));
+      for (int column = 0; column < rows.dim; ++column) to[lane][column] *= factor;
+    });
   }
 
-  // q . k + qv . v, where each cache has a descale of its own.
-  void add_value_scores(const Panel<Real>& panel, ScoreTile<Real>& tile) const {
-    const auto of_k = static_cast<Real>(descale(problem_.k_descale, panel.group));
-    const auto of_v = static_cast<Real>(descale(problem_.v_descale, panel.group));
+  // q . k + qv . v
+  void add_value_scores(const ScoreTile<Real>& tile, double k_descale, double v_descale) const {
+    const auto sum = [of_k = static_cast<Real>(k_descale), of_v = static_cast<Real>(v_descale)](
+                         Real with_k, Real with_v) { return with_k * of_k + with_v * of_v; };
     for (int key = 0; key < tile.keys; ++key) {
       Real* dots = tile.values[key];
-      std::transform(dots, dots + tile.queries, value_scores_[key], dots,
-                     [=](Real with_k, Real with_v) { return with_k * of_k + with_v * of_v; });
+      std::transform(dots, dots + tile.queries, value_scores_[key], dots, sum);
     }
-    tile.scale = static_cast<Real>(problem_.scale);
   }
 
   void start(ForwardPanel<Real>& panel, const Group& group, RowRange rows) {
@@ -212,13 +214,6 @@ class ForwardWorker {
     return finder_.queries(problem_.qv, problem_.value_dim, panel.group, panel.rows);
   }
 
-  // The lanes that no query uses pass through the softmax too, so they start as zeros.
-  Matrix<Real> take_few_scores() {
-    const auto scores = scratch_.matrix<Real>(engine_.plain.key_block, kFewRows);
-    clear(scores, engine_.plain.key_block);
-    return scores;
-  }
-
   const Problem& problem_;
   const Engine<Real>& engine_;
   ResultWriter<Real> writer_;
@@ -230,7 +225,6 @@ class ForwardWorker {
   Scorer<Real> scorer_;
   Prefetcher prefetcher_{problem_, engine_.key_block};
   Matrix<Real> scores_ = panel_matrix<Real>(scratch_, engine_.key_block);
-  Matrix<Real> few_scores_ = take_few_scores();
   Matrix<Real> value_scores_;
   Matrix<Real> staging_ =
       scratch_.matrix<Real>(kPanelRows, greater(problem_.head_dim, problem_.value_dim));

@@ -9,6 +9,8 @@
 
 namespace tilewise::cpu {
 
+static_assert(kMaxDim >= kMaxLatentDim);
+
 constexpr int kFewRows = 8;  // Up to this many would leave most of a vector's lanes empty.
 
 // A run of a group's rows.
@@ -48,6 +50,13 @@ struct Group {
     return group;
   }
 
+  // Together with the groups of the next key heads, which must have few rows.
+  Group widened(int key_heads) const {
+    Group wide = *this;
+    wide.heads *= key_heads;
+    return wide;
+  }
+
   i64 rows() const { return i64{queries.length} * heads; }
   Interval visible_keys() const { return visibility.keys_of_any({0, queries.length}); }
 
@@ -60,11 +69,6 @@ struct Group {
     if (range.count == 0) return {};
     return {static_cast<int>(range.first / heads),
             static_cast<int>((range.first + range.count - 1) / heads + 1)};
-  }
-
-  void move_to(int other_key_head) {
-    key_head = other_key_head;
-    first_head = key_head * heads;
   }
 
   // Calls visit(slot of the first, how many) for each run of these keys that lies in one page.
@@ -125,6 +129,11 @@ inline char* address(const View& view, i64 sequence, i64 token, i64 head) {
 inline char* address(const ScoreView& view, i64 sequence, i64 head, i64 query, i64 key) {
   return static_cast<char*>(view.data) +
          view.offset(sequence, head, query, key) * size_of(view.dtype);
+}
+
+// Whether the few-query products can read a tensor's rows where they lie.
+inline bool reads_in_place(const View& view, int dim) {
+  return view && view.dim_stride == 1 && dim % kMaxLanes == 0;
 }
 
 // Finds rows for the kernels, which never compute an address. A result holds until the next one.

@@ -16,6 +16,7 @@
 namespace tilewise::cpu {
 
 constexpr int kPanelRows = 64;  // Queries in a tile of scores, and so its row stride.
+constexpr int kMaxDim = 576;
 constexpr int kMaxKeyBlock = 256;
 constexpr int kMaxLanes = 16;  // Both sides of every buffer are padded to a multiple of this.
 
@@ -143,6 +144,18 @@ struct GradientTile {
   Matrix<Real> grad_new_scores;    // Optional: receives dS before the slopes, unrounded.
 };
 
+// A block of K or V for a run of key heads, each of which has a few queries. Query i of a token and
+// a key head has the lane (token * key_heads + key head) * group + i.
+struct FewQueries {
+  Rows rows;          // Of the first key head. They must be whole, contiguous vectors.
+  Rows upcoming;      // What is read after them.
+  int lead = 0;       // How many rows ahead to fetch.
+  i64 head_step = 0;  // In bytes.
+  int key_heads = 1;
+  int tokens = 1;
+  int group = 1;
+};
+
 template <class Real>
 struct Kernels {
   int per_word;   // Elements in a word.
@@ -169,13 +182,11 @@ struct Kernels {
                   SoftmaxLanes<Real>& lanes);
   void (*gradients)(const GradientTile<Real>& tile, const DropoutTile& dropout);
 
-  // For a few queries, vectors run along the head dimension and K and V are read where they lie,
-  // so their rows must be whole, contiguous vectors. Meanwhile `upcoming` is fetched into the
-  // cache. Queries and outputs are [query][dim].
-  void (*few_scores)(Matrix<Real> queries, const Rows& keys, const ScoreTile<Real>& tile,
-                     const Rows& upcoming);
-  void (*few_outputs)(const ScoreTile<Real>& weights, const Rows& values, const Real* rescale,
-                      Matrix<Real> outputs, const Rows& upcoming);
+  // For a few queries, vectors run along the head dimension and K and V are read where they lie.
+  // Queries and outputs are [lane][dim], as are `sums`, which hold zeros before and after.
+  void (*few_scores)(const FewQueries& keys, Matrix<Real> queries, Matrix<Real> scores);
+  void (*few_outputs)(const FewQueries& values, Matrix<Real> weights, const Real* rescale,
+                      Matrix<Real> sums, Matrix<Real> outputs);
 
   // Optional: what a thread does before its first product and after its last.
   void (*enter)() = nullptr;

@@ -149,18 +149,29 @@ class KeysInPlace {
  public:
   KeysInPlace(const Engine<Real>& engine, Scratch& scratch, const View& view, int dim)
       : plain_(engine.plain), view_(view), dim_(dim) {
-    if (view.dim_stride == 1 && dim % kMaxLanes == 0) return;
+    if (reads_in_place(view, dim)) return;
     copy_ = scratch.matrix<Real>(engine.key_block, dim);
     copy_starts_ = scratch.take<char*>(engine.key_block);
     for (int i = 0; i < engine.key_block; ++i) copy_starts_[i] = reinterpret_cast<char*>(copy_[i]);
   }
 
-  Rows find(const Group& group, Interval keys) {
-    const Rows rows = finder_.keys_to_read(view_, dim_, group, keys);
-    if (!copy_.data) return rows;
-    plain_.pack_rows(rows, rows.count, copy_);
-
-    return {copy_starts_, rows.count, round_up(dim_, kMaxLanes), 1, kRealType<Real>};
+  // A copy holds only one key head.
+  FewQueries find(const Group& group, int key_heads, Interval keys) {
+    constexpr int kBytesAhead = 8 << 10;
+    Rows rows = finder_.keys_to_read(view_, dim_, group, keys);
+    if (copy_.data) {
+      plain_.pack_rows(rows, rows.count, copy_);
+      rows = {copy_starts_, rows.count, round_up(dim_, kMaxLanes), 1, kRealType<Real>};
+    }
+    const int size = size_of(view_.dtype);
+    const int tokens = key_heads > 1 ? group.queries.length : 1;
+    return {.rows = rows,
+            .upcoming = {},
+            .lead = clamp(kBytesAhead / greater(key_heads * dim_ * size, 1), 4, 32),
+            .head_step = view_.head_stride * size,
+            .key_heads = key_heads,
+            .tokens = tokens,
+            .group = static_cast<int>(group.rows()) / (tokens * key_heads)};
   }
 
  private:

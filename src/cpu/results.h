@@ -75,15 +75,18 @@ class ResultWriter {
   }
 
   void finish(const Group& group, RowRange rows, Matrix<Real> outputs) {
-    const auto value_scale =
-        static_cast<Real>(problem_.dropout.keep_scale * descale(problem_.v_descale, group));
+    const auto keep_scale = static_cast<Real>(problem_.dropout.keep_scale);
     group.for_each_row(rows, [&](int i, int token, int head) {
       RowPartial<Real> partial = partials_[i];
       if (problem_.sinks) {
         const auto sink = static_cast<Real>(read_head_value(problem_.sinks, 0, head));
         factors_[i] *= partial.merge(RowPartial<Real>::sink(sink)).own;
       }
-      factors_[i] *= partial.normalizer() * value_scale;
+      factors_[i] *= partial.normalizer() * keep_scale;
+      if (problem_.v_descale) {
+        factors_[i] *= static_cast<Real>(
+            descale(problem_.v_descale, group.sequence, head / problem_.group_size()));
+      }
       if (problem_.lse || problem_.lse_residual) {
         const LogSumExp<Real> lse = partial.log_sum_exp();
         write_statistic(problem_.lse, group, token, head, lse.rounded);

@@ -63,6 +63,14 @@ Blocks splits_of(const Group& group, int most) {
   return Blocks::covering(keys, {}, size, kMaxKeyBlock);
 }
 
+// How many groups of few rows can share a panel.
+int most_key_heads(const Problem& problem, const Group& group) {
+  const bool in_place =
+      reads_in_place(problem.k, problem.head_dim) && reads_in_place(problem.v, problem.value_dim);
+  return in_place ? static_cast<int>(std::bit_floor(static_cast<u64>(kPanelRows / group.rows())))
+                  : 1;
+}
+
 }  // namespace
 
 int panels_in_cache(i64 panel_bytes) {
@@ -81,15 +89,19 @@ ForwardSchedule::ForwardSchedule(const Problem& problem, int max_panels)
     sequence.first_part = parts_;
     if (group.rows() == 0) continue;
 
-    const bool few = group.has_few_rows;
     sequence.splits = splits_of(group, problem.key_splits);
     const i64 pieces = panels_of(group) * sequence.splits.count;
     const double panel_work = work_of(problem, group) / static_cast<double>(pieces);
-    const int panels = panels_per_task(few ? kMaxPanels : max_panels, panel_work, work, threads_);
-    sequence.panels =
-        static_cast<int>(lesser<i64>(panels, few ? problem.key_heads : panels_of(group)));
+    if (group.has_few_rows) {
+      sequence.key_heads =
+          lesser(panels_per_task(most_key_heads(problem, group), panel_work, work, threads_),
+                 problem.key_heads);
+    } else {
+      const int panels = panels_per_task(max_panels, panel_work, work, threads_);
+      sequence.panels = static_cast<int>(lesser<i64>(panels, panels_of(group)));
+    }
     sequence.tiles = ceil_div<i64>(panels_of(group), sequence.panels);
-    sequence.head_runs = few ? ceil_div(problem.key_heads, sequence.panels) : problem.key_heads;
+    sequence.head_runs = ceil_div(problem.key_heads, sequence.key_heads);
     max_panels_ = greater(max_panels_, sequence.panels);
     tasks_ += sequence.tiles * sequence.splits.count * sequence.head_runs;
     if (sequence.splits.count > 1) {
@@ -115,11 +127,9 @@ ForwardTask ForwardSchedule::task(i64 index) const {
   const i64 tile = sequence.tiles - 1 - (by_head ? fast_tile : index);
 
   ForwardTask task;
-  Group group = Group::of(problem_, static_cast<int>(found - sequences_.begin()), head_run);
-  if (group.has_few_rows) {
-    group.move_to(head_run * sequence.panels);
-    task.key_heads = lesser(sequence.panels, problem_.key_heads - group.key_head);
-  }
+  const Group group = Group::of(problem_, static_cast<int>(found - sequences_.begin()),
+                                head_run * sequence.key_heads);
+  task.key_heads = lesser(sequence.key_heads, problem_.key_heads - group.key_head);
   const int first_key = sequence.splits[split].begin;
   task.tile = Tile::of(group, group.run(tile, sequence.panels * kPanelRows),
                        {first_key, first_key + sequence.splits.size});

@@ -26,7 +26,7 @@ struct Split {
 struct ForwardTask {
   Tile tile;
   int key_heads = 1;
-  Split split;  // Of the first key head. Each next one's parts follow.
+  Split split;
 };
 
 class ForwardSchedule {
@@ -47,7 +47,8 @@ class ForwardSchedule {
     i64 first_part = 0;
     i64 tiles = 0;
     int head_runs = 0;
-    int panels = 0;  // In a task.
+    int panels = 1;     // In a task.
+    int key_heads = 1;  // Likewise.
     Blocks splits;
   };
 

@@ -117,8 +117,7 @@ class ScoreGradients {
   void redo_as_the_forward_did(const Panel<Real>& panel, Interval keys) {
     const Kernels<Real>& plain = engine_.plain;
     plain.pack_rows(rows_of(problem_.q, problem_.head_dim, panel), kFewRows, staging_);
-    plain.few_scores(staging_, k_in_place_.find(panel.group, keys),
-                     {scores_, keys.size(), panel.rows.count}, {});
+    plain.few_scores(k_in_place_.find(panel.group, 1, keys), staging_, scores_);
   }
 
   // delta = rowsum(dO * O) - dLSE. The sum is the diagonal of O dO^T, taken by the product that

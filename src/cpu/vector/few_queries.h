@@ -1,5 +1,7 @@
 // The forward's two products for decoding, where there are too few queries to fill a vector.
-// Their speed is that of memory, so K and V are converted in registers and never copied.
+//
+// Their speed is that of memory. So K and V are converted in registers and never copied, and they
+// are read in the order that they lie in: a few keys of every head, and then the next few.
 #pragma once
 
 #include "cpu/kernels.h"
@@ -7,16 +9,27 @@
 
 namespace tilewise::cpu {
 
-// Lane i of the result is the sum of vectors[i].
-template <class V>
-TILEWISE_INLINE typename V::Vec sum_each(typename V::Vec (&vectors)[V::kLanes]) {
+constexpr int kKeysAtOnce = 4;
+
+// A few keys' rows of one head, and the rows to fetch while they are read. Past the end of a block,
+// the rows are zeros.
+struct KeyRows {
+  const char* now[kKeysAtOnce];
+  const char* ahead[kKeysAtOnce];
+  int first;
+};
+
+// Lane i of the result is the sum of vectors[i]. Its order does not depend on how many there are.
+template <class V, int kCount>
+TILEWISE_INLINE typename V::Vec sum_each(typename V::Vec (&vectors)[kCount]) {
   constexpr int kRounds = std::countr_zero(unsigned{V::kLanes});
   TILEWISE_UNROLL
   for (int round = 1; round <= kRounds; ++round) {
+    const int count = greater(kCount >> round, 1);
     TILEWISE_UNROLL
-    for (int i = 0; i < V::kLanes >> round; ++i) {
+    for (int i = 0; i < count; ++i) {
       const auto a = vectors[2 * i];
-      const auto b = vectors[2 * i + 1];
+      const auto b = vectors[kCount >> round > 0 ? 2 * i + 1 : 0];
       vectors[i] = V::shuffle(a, b, [](int to) { return 2 * to; }) +
                    V::shuffle(a, b, [](int to) { return 2 * to + 1; });
     }
@@ -24,124 +37,140 @@ TILEWISE_INLINE typename V::Vec sum_each(typename V::Vec (&vectors)[V::kLanes]) 
   return vectors[0];
 }
 
-// As many dot products at once as a vector has lanes, so that one round of shuffles sums them all.
-template <class V, class E, int kQueries>
-void dot_queries(Matrix<typename V::Real> queries, const Rows& keys,
-                 Matrix<typename V::Real> scores, const Rows& upcoming) {
-  constexpr int kKeys = V::kLanes / kQueries;
-  const Rows& fetched = upcoming.count > 0 ? upcoming : keys;
-  for (int first = 0; first < keys.count; first += kKeys) {
-    const char* starts[kKeys];
-    const char* ahead[kKeys];
-    TILEWISE_UNROLL
-    for (int j = 0; j < kKeys; ++j) {
-      starts[j] = keys.starts[lesser(first + j, keys.count - 1)];
-      ahead[j] = fetched.starts[lesser(first + j, fetched.count - 1)];
+// Calls visit(column) for each vector of a row, and fetches one cache line for each that it reads.
+template <class V, class E, int kKeys, class Visit>
+TILEWISE_INLINE void for_each_column(int dim, const char* const* ahead, Visit visit) {
+  constexpr int kLineColumns = 64 / E::kBytes;
+  for (int column = 0; column < dim; column += V::kLanes) {
+    if (column % kLineColumns == 0) {
+      TILEWISE_UNROLL
+      for (int j = 0; j < kKeys; ++j) V::prefetch(ahead[j] + column * E::kBytes);
     }
+    visit(column);
+  }
+}
 
-    typename V::Vec sums[V::kLanes] = {};
-    for (int column = 0; column < keys.dim; column += V::kLanes) {
+template <class V, class E, int kQueries>
+TILEWISE_INLINE void dot_queries(Matrix<typename V::Real> queries, const KeyRows& keys, int dim,
+                                 Matrix<typename V::Real> scores) {
+  constexpr int kKeys = lesser(kKeysAtOnce, V::kLanes / kQueries);
+  TILEWISE_UNROLL
+  for (int first = 0; first < kKeysAtOnce; first += kKeys) {
+    typename V::Vec sums[kKeys * kQueries] = {};
+    for_each_column<V, E, kKeys>(dim, keys.ahead + first, [&](int column) TILEWISE_INLINE_LAMBDA {
       TILEWISE_UNROLL
       for (int j = 0; j < kKeys; ++j) {
-        V::prefetch(ahead[j] + lesser(column, fetched.dim) * E::kBytes);
-        const auto key = E::decode(E::load(starts[j], column));
+        const auto key = E::decode(E::load(keys.now[first + j], column));
         TILEWISE_UNROLL
         for (int i = 0; i < kQueries; ++i) {
           auto& sum = sums[j * kQueries + i];
           sum = V::fma(key, V::load(queries[i] + column), sum);
         }
       }
-    }
-    typename V::Real dots[kKeys][kQueries];
+    });
+    typename V::Real dots[V::kLanes / kQueries][kQueries];
     V::store(dots, sum_each<V>(sums));
     TILEWISE_UNROLL
-    for (int j = 0; j < kKeys; ++j) std::memcpy(scores[first + j], dots[j], sizeof dots[j]);
-  }
-}
-
-template <class V, class E, int kQueries, int kVectors>
-void weigh_columns(Matrix<typename V::Real> weights, const Rows& values, int column,
-                   const typename V::Real* rescale, Matrix<typename V::Real> outputs,
-                   const Rows& upcoming) {
-  constexpr int kBytes = kVectors * V::kLanes * E::kBytes;
-  const bool fetches = column < upcoming.dim;
-  typename V::Vec sums[kQueries][kVectors] = {};
-  for (int key = 0; key < values.count; ++key) {
-    if (fetches && key < upcoming.count) {
-      const char* ahead = upcoming.starts[key] + column * E::kBytes;
-      TILEWISE_UNROLL
-      for (int byte = 0; byte < kBytes; byte += 64) V::prefetch(ahead + byte);
-    }
-    TILEWISE_UNROLL
-    for (int j = 0; j < kVectors; ++j) {
-      const auto value = E::decode(E::load(values.starts[key], column + j * V::kLanes));
-      TILEWISE_UNROLL
-      for (int i = 0; i < kQueries; ++i) {
-        sums[i][j] = V::fma(V::splat(weights[key][i]), value, sums[i][j]);
-      }
-    }
-  }
-  TILEWISE_UNROLL
-  for (int i = 0; i < kQueries; ++i) {
-    TILEWISE_UNROLL
-    for (int j = 0; j < kVectors; ++j) {
-      auto* output = outputs[i] + column + j * V::kLanes;
-      V::store(output, V::fma(V::load(output), V::splat(rescale[i]), sums[i][j]));
-    }
+    for (int j = 0; j < kKeys; ++j)
+      std::memcpy(scores[keys.first + first + j], dots[j], sizeof dots[j]);
   }
 }
 
 template <class V, class E, int kQueries>
-void weigh_values(Matrix<typename V::Real> weights, const Rows& values,
-                  const typename V::Real* rescale, Matrix<typename V::Real> outputs,
-                  const Rows& upcoming) {
-  constexpr int kWide = V::kTileVectors * V::kLanes;
-  int column = 0;
-  for (; column + kWide <= values.dim; column += kWide) {
-    weigh_columns<V, E, kQueries, V::kTileVectors>(weights, values, column, rescale, outputs,
-                                                   upcoming);
+TILEWISE_INLINE void weigh_values(Matrix<typename V::Real> weights, const KeyRows& values, int dim,
+                                  Matrix<typename V::Real> sums) {
+  typename V::Vec factors[kKeysAtOnce][kQueries];
+  TILEWISE_UNROLL
+  for (int j = 0; j < kKeysAtOnce; ++j) {
+    TILEWISE_UNROLL
+    for (int i = 0; i < kQueries; ++i) factors[j][i] = V::splat(weights[values.first + j][i]);
   }
-  for (; column < values.dim; column += V::kLanes) {
-    weigh_columns<V, E, kQueries, 1>(weights, values, column, rescale, outputs, upcoming);
-  }
+  for_each_column<V, E, kKeysAtOnce>(dim, values.ahead, [&](int column) TILEWISE_INLINE_LAMBDA {
+    typename V::Vec rows[kKeysAtOnce];
+    TILEWISE_UNROLL
+    for (int j = 0; j < kKeysAtOnce; ++j) rows[j] = E::decode(E::load(values.now[j], column));
+    TILEWISE_UNROLL
+    for (int i = 0; i < kQueries; ++i) {
+      auto sum = V::load(sums[i] + column);
+      TILEWISE_UNROLL
+      for (int j = 0; j < kKeysAtOnce; ++j) sum = V::fma(factors[j][i], rows[j], sum);
+      V::store(sums[i] + column, sum);
+    }
+  });
 }
 
-// Calls visit(first query, how many, what to fetch) for groups that share each load of K or V.
-// A last group may run over into padding.
+// Calls visit(how many queries, the first one's lane, rows) for all the pairs.
 template <class V, class Visit>
-TILEWISE_INLINE void for_query_groups(int queries, const Rows& upcoming, Visit visit) {
-  constexpr int kGroup = lesser(4, V::kLanes);
-  const Rows nothing;
-  for (int first = 0; first < queries; first += kGroup) {
-    if (queries - first == 1) {
-      visit(first, std::integral_constant<int, 1>{}, first == 0 ? upcoming : nothing);
-    } else {
-      visit(first, std::integral_constant<int, kGroup>{}, first == 0 ? upcoming : nothing);
+TILEWISE_INLINE void for_each_few(const FewQueries& given, Visit visit) {
+  const auto [rows, upcoming, lead, head_step, key_heads, tokens, group] = given;
+  static constexpr char kZeros[kMaxDim * sizeof(double)] = {};
+  const auto row_ahead = [&](int key) {
+    if (key < rows.count) return rows.starts[key];
+    return key - rows.count < upcoming.count ? upcoming.starts[key - rows.count] : rows.starts[0];
+  };
+  for (int first = 0; first < rows.count; first += kKeysAtOnce) {
+    KeyRows keys{.now = {}, .ahead = {}, .first = first};
+    i64 steps[kKeysAtOnce];
+    TILEWISE_UNROLL
+    for (int j = 0; j < kKeysAtOnce; ++j) {
+      const bool exists = first + j < rows.count;
+      keys.now[j] = exists ? rows.starts[first + j] : kZeros;
+      steps[j] = exists ? head_step : 0;
+      keys.ahead[j] = row_ahead(first + j + lead);
+    }
+    for (int head = 0; head < key_heads; ++head) {
+      for (int token = 0; token < tokens; ++token) {
+        int lane = (token * key_heads + head) * group;
+        const int end = lane + group;
+        if constexpr (V::kLanes >= 4) {
+          for (; lane + 4 <= end; lane += 4) visit(std::integral_constant<int, 4>{}, lane, keys);
+        }
+        for (; lane + 2 <= end; lane += 2) visit(std::integral_constant<int, 2>{}, lane, keys);
+        if (lane < end) visit(std::integral_constant<int, 1>{}, lane, keys);
+      }
+      TILEWISE_UNROLL
+      for (int j = 0; j < kKeysAtOnce; ++j) {
+        keys.now[j] += steps[j];
+        keys.ahead[j] += head_step;
+      }
     }
   }
 }
 
 template <class V>
-void few_scores(Matrix<typename V::Real> queries, const Rows& keys,
-                const ScoreTile<typename V::Real>& tile, const Rows& upcoming) {
-  with_key_element<V>(keys.dtype, [&]<class E>(E) {
-    for_query_groups<V>(tile.queries, upcoming, [&](int first, auto count, const Rows& fetch) {
-      dot_queries<V, E, decltype(count)::value>(queries.from(first), keys,
-                                                tile.values.from(0, first), fetch);
+void few_scores(const FewQueries& keys, Matrix<typename V::Real> queries,
+                Matrix<typename V::Real> scores) {
+  with_key_element<V>(keys.rows.dtype, [&, dim = keys.rows.dim]<class E>(E) {
+    for_each_few<V>(keys, [=](auto count, int lane, const KeyRows& rows) TILEWISE_INLINE_LAMBDA {
+      dot_queries<V, E, decltype(count)::value>(queries.from(lane), rows, dim,
+                                                scores.from(0, lane));
     });
   });
 }
 
+// A block's sums start from zero and join the outputs at the end, which keeps long sums accurate.
 template <class V>
-void few_outputs(const ScoreTile<typename V::Real>& weights, const Rows& values,
-                 const typename V::Real* rescale, Matrix<typename V::Real> outputs,
-                 const Rows& upcoming) {
-  with_key_element<V>(values.dtype, [&]<class E>(E) {
-    for_query_groups<V>(weights.queries, upcoming, [&](int first, auto count, const Rows& fetch) {
-      weigh_values<V, E, decltype(count)::value>(weights.values.from(0, first), values,
-                                                 rescale + first, outputs.from(first), fetch);
+void few_outputs(const FewQueries& values, Matrix<typename V::Real> weights,
+                 const typename V::Real* rescale, Matrix<typename V::Real> sums,
+                 Matrix<typename V::Real> outputs) {
+  const int dim = values.rows.dim;
+  const int lanes = values.tokens * values.key_heads * values.group;
+  for (int key = values.rows.count; key % kKeysAtOnce != 0; ++key) {
+    for (int lane = 0; lane < lanes; lane += V::kLanes) V::store(weights[key] + lane, V::splat(0));
+  }
+  with_key_element<V>(values.rows.dtype, [&]<class E>(E) {
+    for_each_few<V>(values, [=](auto count, int lane, const KeyRows& rows) TILEWISE_INLINE_LAMBDA {
+      weigh_values<V, E, decltype(count)::value>(weights.from(0, lane), rows, dim, sums.from(lane));
     });
   });
+  for (int lane = 0; lane < lanes; ++lane) {
+    const auto factor = V::splat(rescale[lane]);
+    for (int column = 0; column < dim; column += V::kLanes) {
+      auto* output = outputs[lane] + column;
+      V::store(output, V::fma(V::load(output), factor, V::load(sums[lane] + column)));
+      V::store(sums[lane] + column, V::splat(0));
+    }
+  }
 }
 
 }  // namespace tilewise::cpu
