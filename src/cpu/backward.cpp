@@ -36,13 +36,34 @@ struct KeySums {
       : rows(engine.padded(group.keys.length)),
         k(scratch.dense_matrix<Real>(rows, problem.head_dim)),
         v(scratch.dense_matrix<Real>(rows, problem.value_dim)) {}
+
+  void zero(Interval keys) const {
+    const int count = keys.within({0, rows}).size();
+    if (count == 0) return;
+    clear(k.from(keys.begin), count);
+    clear(v.from(keys.begin), count);
+  }
+
+  void store(const BackwardProblem& problem, const Engine<Real>& engine, const Group& group,
+             Interval keys) const {
+    RowFinder finder;
+    std::array<Real, kPanelRows> factors;
+    const auto store_rows = [&](Matrix<Real> sums, double factor, const View& view, int dim) {
+      factors.fill(static_cast<Real>(factor));
+      for (int key = keys.begin; key < lesser(keys.end, group.keys.length); key += kPanelRows) {
+        engine.store_rows(sums.from(key), factors.data(),
+                          finder.keys(view, dim, group, {key, key + kPanelRows}));
+      }
+    };
+    store_rows(k, problem.scale, problem.grad_k, problem.head_dim);
+    store_rows(v, problem.dropout.keep_scale, problem.grad_v, problem.value_dim);
+  }
 };
 
 template <class Real>
 struct SharedGroup {
   KeySums<Real> sums;
   std::vector<Progress> progress;  // For each tile: it and all before it have done with these keys.
-  i64 finished_tiles = 0;
 };
 
 // A tile's place in its group's line. A thread that is alone in a group never waits.
@@ -107,26 +128,20 @@ class BackwardWorker {
   void run_alone(const BackwardTask& task) {
     Scratch scratch;
     const KeySums<Real> sums(problem_, engine_, scratch, task.group);
+    sums.zero({0, sums.rows});
     for (i64 tile = 0; tile < task.tiles; ++tile) run_tile(task, tile, sums, {});
-    store_key_sums(task.group, sums);
+    sums.store(problem_, engine_, task.group, {0, sums.rows});
   }
 
   void run_shared(const BackwardTask& task, SharedGroup<Real>& shared) {
     Progress* own = &shared.progress[task.first_tile];
     const Turn turn{&queue_, task.first_tile > 0 ? own - 1 : nullptr, own};
     run_tile(task, task.first_tile, shared.sums, turn);
-    if (++std::atomic_ref(shared.finished_tiles) == task.tiles) {
-      store_key_sums(task.group, shared.sums);
-    }
   }
 
   void run_tile(const BackwardTask& task, i64 index, const KeySums<Real>& sums, Turn turn) {
     const Tile tile = task.tile(index);
     const Group& group = tile.group;
-    if (index == 0) {
-      clear(sums.k, sums.rows);
-      clear(sums.v, sums.rows);
-    }
     const auto panels = all_panels_.first(tile.panels());
     for (int i = tile.panels(); auto& panel : panels) start(panel, group, tile.panel(--i));
 
@@ -171,25 +186,32 @@ class BackwardWorker {
   }
 
   void step(BackwardPanel<Real>& panel, Interval keys, const KeySums<Real>& sums) {
-    const int count = keys.size();
-    const int queries = engine_.padded(panel.rows.count);
-    const int dim = problem_.head_dim;
     gradients_.compute(
         panel, keys,
         problem_.bias ? prefetcher_.before_scores(panel.group, panel.rows, keys) : nullptr);
-    captured_.add(gradients_.grad_new_scores(), count, panel.rows.count);
+    captured_.add(gradients_.grad_new_scores(), keys.size(), panel.rows.count);
+    panel.for_each_piece(keys, engine_.granule, [&](Piece piece) {
+      add_products(panel, piece, piece.keys.begin - keys.begin, sums);
+    });
+  }
 
-    // dV += P^T dO,  dK += dS^T Q  and  dQ^T += K^T dS^T
+  // dV += P^T dO,  dK += dS^T Q  and  dQ^T += K^T dS^T. The piece begins at this row of the tile.
+  void add_products(BackwardPanel<Real>& panel, Piece piece, int row, const KeySums<Real>& sums) {
+    const auto [keys, lane] = piece;
+    const int queries = engine_.padded(panel.rows.count) - lane;
+    const int word = lane / engine_.per_word;
+    const int dim = problem_.head_dim;
     const auto add = [&](LeftOperand<Real> a, Matrix<Real> b, Matrix<Real> c, int rows, int columns,
                          int depth) {
       engine_.multiply({a, b, c, rows, columns, engine_.words(depth), /*accumulate=*/true,
                         /*rescale=*/nullptr, prefetcher_.upcoming()});
     };
-    add(gradients_.weights(), panel.grad_out_rows, sums.v.from(keys.begin), count,
-        problem_.value_dim, queries);
-    add(gradients_.grad_scores(), panel.q_rows, sums.k.from(keys.begin), count, dim, queries);
-    add(gradients_.k().transposed_from(keys.begin), gradients_.grad_scores_right(), panel.grad_q,
-        dim, queries, count);
+    add(gradients_.weights(row, lane), panel.grad_out_rows.from(word), sums.v.from(keys.begin),
+        keys.size(), problem_.value_dim, queries);
+    add(gradients_.grad_scores(row, lane), panel.q_rows.from(word), sums.k.from(keys.begin),
+        keys.size(), dim, queries);
+    add(gradients_.k().transposed_from(keys.begin), gradients_.grad_scores_right(row, lane),
+        panel.grad_q.from(0, lane), dim, queries, keys.size());
   }
 
   void start(BackwardPanel<Real>& panel, const Group& group, RowRange range) {
@@ -219,23 +241,10 @@ class BackwardWorker {
   void store_grad_q(const BackwardPanel<Real>& panel) {
     const Matrix<Real> rows = gradients_.staging();
     engine_.transpose(panel.grad_q, problem_.head_dim, panel.rows.count, rows);
-    store(rows, problem_.scale, gradients_.rows_of(problem_.grad_q, problem_.head_dim, panel));
-  }
-
-  void store_key_sums(const Group& group, const KeySums<Real>& sums) {
-    for (int key = 0; key < group.keys.length; key += kPanelRows) {
-      const Interval keys{key, key + kPanelRows};
-      store(sums.k.from(key), problem_.scale,
-            finder_.keys(problem_.grad_k, problem_.head_dim, group, keys));
-      store(sums.v.from(key), problem_.dropout.keep_scale,
-            finder_.keys(problem_.grad_v, problem_.value_dim, group, keys));
-    }
-  }
-
-  void store(Matrix<Real> from, double factor, const Rows& rows) {
     std::array<Real, kPanelRows> factors;
-    factors.fill(static_cast<Real>(factor));
-    engine_.store_rows(from, factors.data(), rows);
+    factors.fill(static_cast<Real>(problem_.scale));
+    engine_.store_rows(rows, factors.data(),
+                       gradients_.rows_of(problem_.grad_q, problem_.head_dim, panel));
   }
 
   const BackwardProblem& problem_;
@@ -249,7 +258,6 @@ class BackwardWorker {
   ScoreGradients<Real> gradients_;
   CapturedGradients<Real> captured_;
   Prefetcher prefetcher_{problem_, engine_.key_block};
-  RowFinder finder_;
 };
 
 // A row statistic of zeros, [head][batch][token].
@@ -281,6 +289,24 @@ class SinkTerms {
   View view_;
 };
 
+// Calls visit(group, keys) for all the keys of the shared groups, on all threads. On one, clearing
+// and storing a long head's sums would keep the others waiting.
+template <class Visit>
+void for_shared_keys(const BackwardSchedule& schedule, Visit visit) {
+  std::vector<std::pair<int, int>> pieces;
+  for (int group = 0; const BackwardTask& task : schedule.shared_groups()) {
+    for (int key = 0; key < task.group.keys.length; key += kMaxKeyBlock)
+      pieces.emplace_back(group, key);
+    ++group;
+  }
+  run_workers(schedule.threads(), std::ssize(pieces), Deal::kInRuns, [&](TaskQueue& queue) {
+    while (const auto task = queue.take()) {
+      const auto [group, key] = pieces[*task];
+      visit(group, Interval{key, key + kMaxKeyBlock});
+    }
+  });
+}
+
 template <class Real>
 void run_backward(const BackwardProblem& problem, const Engine<Real>& engine) {
   const int operand_words = engine.words(problem.head_dim) + engine.words(problem.value_dim);
@@ -297,8 +323,12 @@ void run_backward(const BackwardProblem& problem, const Engine<Real>& engine) {
   }
   MaskMemo memo(problem);
 
+  for_shared_keys(schedule, [&](int i, Interval keys) { shared[i].sums.zero(keys); });
   run_workers(schedule.threads(), schedule.tasks(), schedule.deal(), [&](TaskQueue& queue) {
     BackwardWorker<Real>(problem, engine, sink_terms.view(), schedule, memo, queue).run(shared);
+  });
+  for_shared_keys(schedule, [&](int i, Interval keys) {
+    shared[i].sums.store(problem, engine, schedule.shared_groups()[i].group, keys);
   });
   sink_terms.write_sums();
 }

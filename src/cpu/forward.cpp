@@ -109,13 +109,16 @@ class ForwardWorker {
     const double k_descale = descale(problem_.k_descale, group.sequence, group.key_head);
     const auto scale = static_cast<Real>(problem_.scale * (problem_.qv ? 1 : k_descale));
     ScoreTile<Real> tile{scores_, keys.size(), panel.rows.count, scale};
-    engine_.multiply({.a = k_.rows_from(keys.begin),  // S^T = K Q^T
-                      .b = panel.q,
-                      .c = scores_,
-                      .rows = tile.keys,
-                      .columns = tile.queries,
-                      .depth = engine_.words(problem_.head_dim),
-                      .upcoming = prefetcher_.before_scores(panel.group, panel.rows, keys)});
+    Upcoming* const upcoming = prefetcher_.before_scores(group, panel.rows, keys);
+    panel.for_each_piece(keys, engine_.granule, [&](Piece piece) {  // S^T = K Q^T
+      engine_.multiply({.a = k_.rows_from(piece.keys.begin),
+                        .b = panel.q.from(0, piece.lane),
+                        .c = scores_.from(piece.keys.begin - keys.begin, piece.lane),
+                        .rows = piece.keys.size(),
+                        .columns = tile.queries - piece.lane,
+                        .depth = engine_.words(problem_.head_dim),
+                        .upcoming = upcoming});
+    });
     if (problem_.qv) {
       engine_.multiply({v_.rows_from(keys.begin), panel.qv, value_scores_, tile.keys, tile.queries,
                         engine_.words(problem_.value_dim)});
@@ -124,15 +127,19 @@ class ForwardWorker {
     }
     scorer_.score(panel, keys, tile);
     engine_.softmax(tile, tickets_.tile(panel, keys), panel.softmax);
-    engine_.multiply({.a = v_.transposed_from(keys.begin),  // O^T = O^T diag(rescale) + V^T P^T
-                      .b = {scores_.data, scores_.stride * engine_.per_word},
-                      .c = panel.o,
-                      .rows = problem_.value_dim,
-                      .columns = tile.queries,
-                      .depth = engine_.words(tile.keys),
-                      .accumulate = true,
-                      .rescale = panel.softmax.rescale,
-                      .upcoming = prefetcher_.upcoming()});
+    // O^T = O^T diag(rescale) + V^T P^T
+    panel.for_each_piece(keys, engine_.granule, [&](Piece piece) {
+      const Matrix<Real> weights = scores_.from(piece.keys.begin - keys.begin, piece.lane);
+      engine_.multiply({.a = v_.transposed_from(piece.keys.begin),
+                        .b = {weights.data, weights.stride * engine_.per_word},
+                        .c = panel.o.from(0, piece.lane),
+                        .rows = problem_.value_dim,
+                        .columns = tile.queries - piece.lane,
+                        .depth = engine_.words(piece.keys.size()),
+                        .accumulate = true,
+                        .rescale = piece.lane == 0 ? panel.softmax.rescale : nullptr,
+                        .upcoming = prefetcher_.upcoming()});
+    });
   }
 
   // The same steps for few rows. The groups of a run of key heads share one panel.

@@ -157,7 +157,7 @@ class KeysInPlace {
 
   // A copy holds only one key head.
   FewQueries find(const Group& group, int key_heads, Interval keys) {
-    constexpr int kBytesAhead = 8 << 10;
+    constexpr int kBytesAhead = 16 << 10;
     Rows rows = finder_.keys_to_read(view_, dim_, group, keys);
     if (copy_.data) {
       plain_.pack_rows(rows, rows.count, copy_);
@@ -167,7 +167,7 @@ class KeysInPlace {
     const int tokens = key_heads > 1 ? group.queries.length : 1;
     return {.rows = rows,
             .upcoming = {},
-            .lead = clamp(kBytesAhead / greater(key_heads * dim_ * size, 1), 4, 32),
+            .lead = clamp(kBytesAhead / greater(key_heads * dim_ * size, 1), 4, 48),
             .head_step = view_.head_stride * size,
             .key_heads = key_heads,
             .tokens = tokens,

@@ -26,12 +26,21 @@ struct BlockLanes {
   u64 full = 0;
 };
 
+// A rectangle of a tile: these keys, and the lanes from `lane` on.
+struct Piece {
+  Interval keys;
+  int lane = 0;
+};
+
 template <class Real>
 struct Panel {
+  static constexpr int kHalf = kPanelRows / 2;
+
   Group group;
   RowRange rows;
   Interval keys_of_any;
   Interval keys_of_all;
+  int first_half_end;  // The first half of the lanes sees no key from here on.
   QueryLanes<Real> lanes;
   BlockLanes* blocks;
 
@@ -41,6 +50,8 @@ struct Panel {
     const Visibility visibility = group.visibility;
     keys_of_any = visibility.keys_of_any(group.tokens_of(rows));
     keys_of_all = visibility.keys_of_all(group.tokens_of(rows));
+    first_half_end =
+        visibility.keys_of_any(group.tokens_of({rows.first, lesser(rows.count, kHalf)})).end;
     lanes = {};
     if (!problem.mask.hides_keys() && !problem.alibi_slopes && !problem.dropout) {
       std::fill_n(lanes.end_key, rows.count, visibility.keys);
@@ -59,6 +70,18 @@ struct Panel {
         lanes.ticket[lane] = tickets_of(problem, group.sequence, head).query(lanes.position[lane]);
       }
     });
+  }
+
+  // Calls visit(piece) for the whole tile or, on a causal diagonal, for all but its hidden corner.
+  template <class Visit>
+  void for_each_piece(Interval keys, int granule, Visit visit) const {
+    constexpr int kLeastKeys = 16;  // A smaller corner does not repay a second product.
+    const int corner = round_up(first_half_end, granule);
+    if (rows.count <= kHalf || corner <= keys.begin || keys.end - corner < kLeastKeys) {
+      return visit(Piece{keys});
+    }
+    visit(Piece{{keys.begin, corner}});
+    visit(Piece{{corner, keys.end}, kHalf});
   }
 };
 

@@ -75,13 +75,17 @@ class ScoreGradients {
     const int count = keys.size();
     const int queries = engine_.padded(panel.rows.count);
     const auto multiply = [&](const KeyOperand<Real>& a, Matrix<Real> b, Matrix<Real> c, int dim) {
-      engine_.multiply({.a = a.rows_from(keys.begin),
-                        .b = b,
-                        .c = c,
-                        .rows = count,
-                        .columns = queries,
-                        .depth = engine_.words(dim),
-                        .upcoming = upcoming});
+      const auto multiply_piece = [&](Piece piece) {
+        engine_.multiply({.a = a.rows_from(piece.keys.begin),
+                          .b = b.from(0, piece.lane),
+                          .c = c.from(piece.keys.begin - keys.begin, piece.lane),
+                          .rows = piece.keys.size(),
+                          .columns = queries - piece.lane,
+                          .depth = engine_.words(dim),
+                          .upcoming = upcoming});
+      };
+      if (grad_new_scores_.data) return multiply_piece({keys});  // Its readers skip no corner.
+      panel.for_each_piece(keys, engine_.granule, multiply_piece);
     };
 
     multiply(v_, panel.grad_out_columns, grad_weights_, problem_.value_dim);  // dP^T = V dO^T
@@ -94,10 +98,13 @@ class ScoreGradients {
         tickets_.tile(panel, keys));
   }
 
-  // The results, as operands: P^T and dS^T on the left, and dS^T on the right.
-  LeftOperand<Real> weights() const { return {scores_.data, scores_.stride}; }
-  LeftOperand<Real> grad_scores() const { return {grad_weights_.data, grad_weights_.stride}; }
-  Matrix<Real> grad_scores_right() const { return grad_scores_right_; }
+  // The results as operands, from a key of the tile and a lane on: P^T and dS^T on the left, and
+  // dS^T on the right. Outside the panel's pieces they may hold anything.
+  LeftOperand<Real> weights(int key, int lane) const { return left(scores_, key, lane); }
+  LeftOperand<Real> grad_scores(int key, int lane) const { return left(grad_weights_, key, lane); }
+  Matrix<Real> grad_scores_right(int key, int lane) const {
+    return grad_scores_right_.from(key / engine_.per_word, lane);
+  }
   const KeyOperand<Real>& k() const { return k_; }
 
   // And unrounded, [key][query]: dS is the first, times the second if there is one.
@@ -111,6 +118,10 @@ class ScoreGradients {
 
  private:
   Matrix<Real> take_tile() { return panel_matrix<Real>(scratch_, engine_.key_block); }
+
+  LeftOperand<Real> left(Matrix<Real> tile, int key, int lane) const {
+    return {tile[key] + lane / engine_.per_word, tile.stride};
+  }
 
   // The forward sums the dot products of few rows in another order. A huge score that differs from
   // the forward's in its last place would get a weight of zero or infinity.
