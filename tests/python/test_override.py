@@ -56,6 +56,18 @@ def test_it_reaches_modules_and_inference_mode(calls):
     assert calls == [(2, 4, 9, 8), (1, 4, 5, 8)]
 
 
+def test_it_reaches_function_transforms(calls):
+    per_sample, x = (
+        torch.vmap(torch.func.grad(lambda x: causal(x).sum())),
+        torch.randn(3, 1, 4, 5, 8),
+    )
+    with override_sdpa():
+        found = per_sample(x)
+    assert len(calls) == 1
+    expected = torch.autograd.grad(causal(x.requires_grad_()[:, 0]).sum(), x)[0]
+    torch.testing.assert_close(found, expected)
+
+
 def test_it_nests_and_ends(calls):
     x = torch.randn(1, 4, 5, 8)
     outer = override_sdpa()

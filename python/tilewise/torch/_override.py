@@ -11,9 +11,12 @@ import torch
 import torch.nn.attention
 from torch import Tensor
 
+from tilewise.torch._routing import autocast
 from tilewise.torch._sdpa import scaled_dot_product_attention
 
 _OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
+# Like PyTorch's own, the kernel is a composite: it runs before autograd and torch.func.
+_KEYS = ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "FuncTorchDynamicLayerFrontMode")
 _HALF_TYPES = (torch.bfloat16, torch.float16)
 _MAX_HEAD_DIM = 512
 
@@ -27,7 +30,7 @@ class Override:
     def __init__(self) -> None:
         if Override._count == 0:
             Override._library = torch.library.Library("aten", "IMPL")
-            for key in ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA"):
+            for key in _KEYS:
                 Override._library.impl(_OPERATOR, _kernel, key)
         Override._count += 1
         self._active = True
@@ -56,7 +59,8 @@ def override_sdpa() -> Override:
 
 
 def _kernel(q: Tensor, k: Tensor, v: Tensor, *arguments: Any, **keywords: Any) -> Any:
-    fits = 0 < q.shape[-1] <= _MAX_HEAD_DIM and 0 < v.shape[-1] <= _MAX_HEAD_DIM
+    q, k, v = autocast(q), autocast(k), autocast(v)  # Under torch.func, it has not yet run.
+    fits = not q.is_nested and 0 < q.shape[-1] <= _MAX_HEAD_DIM and 0 < v.shape[-1] <= _MAX_HEAD_DIM
     if fits and (not q.is_cuda or (q.dtype in _HALF_TYPES and _is_hopper(q.device))):
         return scaled_dot_product_attention(q, k, v, *arguments, **keywords)
     return _OPERATOR.decompose(q, k, v, *arguments, **keywords)
