@@ -104,7 +104,7 @@ def _attend_spans(q: Tensor, k: Tensor, v: Tensor, spans: Spans, options: dict[s
     starts = spans.starts.to(q.device)
     if not torch.is_grad_enabled() and not options["dropout_p"]:  # A checkpoint must replay that.
         return tilewise.attention(q, k, v, left_padding=starts, seqused_k=ends, **options)
-    # A cache has no backward. Laid end to end, the rows are packed sequences with gaps between them.
+    # A cache has no backward. Laid end to end, the rows are packed sequences with gaps.
     rows = torch.arange(len(k) + 1, device=q.device) * k.shape[1]
     offsets = rows + torch.nn.functional.pad(starts, (0, 1))
     k, v = k.flatten(0, 1), v.flatten(0, 1)
