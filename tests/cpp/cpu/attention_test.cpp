@@ -7,17 +7,13 @@
 #include <algorithm>
 #include <cfenv>
 #include <cmath>
-#include <cstdlib>
 #include <thread>
 
 #include "call.h"
-#include "cpu/dispatch.h"
+#include "cpu/cpu.h"
 #include "cpu/threads.h"
 #include "reference.h"
-
-namespace tilewise::cpu {
-KernelSet amx_model_kernels();
-}
+#include "variants.h"
 
 namespace tilewise::test {
 namespace {
@@ -25,26 +21,6 @@ namespace {
 constexpr DType kBFloat16 = DType::kBFloat16;
 constexpr DType kTypes[] = {DType::kFloat16, kBFloat16, DType::kFloat32, DType::kFloat64};
 constexpr MaskRule kCausal{.right = 0};
-
-struct Variant {
-  std::string name;
-  cpu::KernelSet kernels;
-};
-
-const std::vector<Variant>& variants() {
-  static const auto kAll = [] {
-    std::vector<Variant> all;
-    for (const auto& set : cpu::instruction_sets()) {
-      if (!set.available()) continue;
-      all.push_back({std::string(set.name), set.kernels()});
-#ifdef __x86_64__
-      if (set.name == "avx512_bf16") all.push_back({"amx_model", cpu::amx_model_kernels()});
-#endif
-    }
-    return all;
-  }();
-  return kAll;
-}
 
 Call run(Call call, const Variant& variant, int threads = 2) {
   omp_set_num_threads(threads);
@@ -76,11 +52,6 @@ void expect_all(const Array& array, const std::function<double(Index)>& value, d
   EXPECT_EQ(wrong, 0);
 }
 
-int random_cases() {
-  const char* count = std::getenv("TILEWISE_TEST_CASES");
-  return count != nullptr ? std::stoi(count) : 300;
-}
-
 TEST(Cpu, RandomCombinationsOfAllOptions) {
   for (int seed = 0; seed < random_cases() && !HasFailure(); ++seed) {
     expect_right(Call(Settings::random(seed)));
@@ -101,6 +72,41 @@ TEST(Cpu, WholeTiles) {
                          .scale = scale,
                          .dropout = dim == 32 ? 0.2 : 0}));
     }
+  }
+}
+
+// Tiles that are empty, full and mixed, shared by several heads, and a bias of more than one task.
+TEST(Cpu, MasksOverManyTiles) {
+  for (u64 seed = 0; seed < 6; ++seed) {
+    const int block = seed % 3 == 2 ? 128 : 0;
+    const MaskSettings masks{seed % 3 == 0, seed % 2 == 0, block, block, seed % 3 > 0};
+    expect_right(Call({.dtype = seed < 3 ? kBFloat16 : DType::kFloat32,
+                       .queries = {270},
+                       .keys = {530},
+                       .key_heads = 2,
+                       .head_dim = 4,
+                       .value_dim = 4,
+                       .masks = masks,
+                       .seed = seed}));
+  }
+}
+
+TEST(Cpu, HiddenBlocksAreNeverRead) {
+  for (const int queries : {2, 70}) {
+    Call call({.dtype = kBFloat16,
+               .queries = {queries},
+               .keys = {384},
+               .masks = {.block_queries = 128, .block_keys = 128}});
+    Masking& masking = call.masking;
+    masking.has_lists = false;
+    for (Array* array : {&masking.grid, &masking.blocks}) {
+      array->for_each([&](Index i) { array->set(i, i.column == 1 ? 0 : 1); });
+    }
+    for (Array* array : {&call.k, &call.v}) {
+      call.fill(*array, call.keys,
+                [&](Index i) { return i.token / 128 == 1 ? NAN : array->get(i); });
+    }
+    expect_right(call);
   }
 }
 
@@ -136,7 +142,17 @@ TEST(Cpu, BitsDoNotDependOnThreads) {
       {.queries = {400}, .keys = {150}, .key_heads = 5, .mask = kCausal},
       {.queries = {300}, .keys = {130}, .key_heads = 2},
       {.queries = {1}, .keys = {1100}, .key_heads = 5, .group_size = 4},
-      {.queries = {12}, .keys = {2500}, .group_size = 2, .mask = kCausal}};
+      {.queries = {12}, .keys = {2500}, .group_size = 2, .mask = kCausal},
+      {.queries = {300, 300},
+       .keys = {140, 140},
+       .group_size = 2,
+       .masks = {.tensor = true, .bias = true, .score_function = true},
+       .seed = 1},
+      {.queries = {2},
+       .keys = {700},
+       .key_heads = 6,
+       .group_size = 2,
+       .masks = {.bias = true, .block_queries = 1, .block_keys = 50}}};
   for (Settings settings : cases) {
     for (const DType dtype : {kBFloat16, DType::kFloat32}) {
       settings.dtype = dtype;
@@ -321,6 +337,16 @@ TEST(Cpu, AWorkersExceptionReachesTheCaller) {
     queue.wait_for(never, 1);
   };
   EXPECT_THROW(cpu::run_workers(2, 2, cpu::Deal::kInTurn, worker), std::bad_alloc);
+}
+
+TEST(Cpu, AnInterruptEndsEveryThreadsWork) {
+  omp_set_num_threads(2);
+  cpu::set_interrupt_check([] { throw std::range_error("interrupted"); });
+  const auto for_ever = [](cpu::TaskQueue& queue) {
+    while (true) queue.checkpoint();
+  };
+  EXPECT_THROW(cpu::run_workers(2, 2, cpu::Deal::kInTurn, for_ever), std::range_error);
+  cpu::set_interrupt_check(nullptr);
 }
 
 TEST(Cpu, EveryTaskIsTakenOnce) {

@@ -1,121 +1,10 @@
 #include "call.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
-#include <cstring>
 #include <sstream>
 
 namespace tilewise::test {
-namespace {
-
-constexpr char kNanByte = '\xff';
-
-template <class T>
-T read(const char* from) {
-  T value;
-  std::memcpy(&value, from, sizeof value);
-  return value;
-}
-
-template <class T>
-void write(char* to, T value) {
-  std::memcpy(to, &value, sizeof value);
-}
-
-double from_float16(u16 bits) {
-  const int exponent = bits >> 10 & 31;
-  const int fraction = bits & 1023;
-  const double sign = bits >> 15 != 0 ? -1 : 1;
-  if (exponent == 31) return fraction == 0 ? sign * HUGE_VAL : NAN;
-  return sign * std::ldexp(fraction + (exponent > 0 ? 1024 : 0), std::max(exponent, 1) - 25);
-}
-
-// Towards zero: it only makes inputs.
-u16 to_float16(double value) {
-  if (std::isnan(value)) return 0x7e00;
-  const int sign = std::signbit(value) ? 0x8000 : 0;
-  if (std::abs(value) >= 65536) return sign | 0x7c00;
-  const int exponent = std::max(std::ilogb(value), -14);
-  return sign |
-         (((exponent + 14) << 10) + static_cast<int>(std::ldexp(std::abs(value), 10 - exponent)));
-}
-
-int between(Random& random, int low, int high) {
-  return low + static_cast<int>(random() % (high - low + 1));
-}
-
-template <class T>
-T one_of(Random& random, std::initializer_list<T> choices) {
-  return choices.begin()[random() % choices.size()];
-}
-
-}  // namespace
-
-Array::Array(DType dtype, std::array<int, 4> shape, Strides strides)
-    : dtype_(dtype), shape_(shape) {
-  const bool gapped = strides == Strides::kGappedAndUnaligned;
-  i64 span = size_of(dtype);
-  origin_ = gapped ? 1 : 0;
-  for (const int axis :
-       strides == Strides::kHeadsFirst ? std::array{3, 1, 2, 0} : std::array{3, 2, 1, 0}) {
-    strides_[axis] = span;
-    span *= std::max(shape[axis], 1) + (gapped ? 1 : 0);
-    if (strides == Strides::kReversed) {
-      origin_ += span - strides_[axis];
-      strides_[axis] *= -1;
-    }
-  }
-  bytes_.assign(span, kNanByte);
-}
-
-View Array::view() {
-  if (std::ranges::count(shape_, 0) > 0) return {.dtype = dtype_};
-  const i64 size = size_of(dtype_);
-  return {&bytes_[origin_],
-          dtype_,
-          shape_[0] == 1 ? 0 : strides_[0] / size,
-          strides_[1] / size,
-          strides_[2] / size,
-          strides_[3] / size};
-}
-
-i64 Array::byte_of(Index i) const {
-  return origin_ + i.batch * strides_[0] + i.token * strides_[1] + i.head * strides_[2] +
-         i.column * strides_[3];
-}
-
-double Array::get(Index index) const {
-  const char* from = &bytes_[byte_of(index)];
-  if (dtype_ == DType::kFloat16) return from_float16(read<u16>(from));
-  if (dtype_ == DType::kBFloat16) return std::bit_cast<float>(u32{read<u16>(from)} << 16);
-  return dtype_ == DType::kFloat32 ? read<float>(from) : read<double>(from);
-}
-
-void Array::set(Index index, double value) {
-  char* to = &bytes_[byte_of(index)];
-  const auto single = static_cast<float>(value);
-  if (dtype_ == DType::kFloat16) write(to, to_float16(value));
-  if (dtype_ == DType::kBFloat16) write(to, static_cast<u16>(std::bit_cast<u32>(single) >> 16));
-  if (dtype_ == DType::kFloat32) write(to, single);
-  if (dtype_ == DType::kFloat64) write(to, value);
-}
-
-void Array::for_each(const std::function<void(Index)>& visit) const {
-  for (int batch = 0; batch < shape_[0]; ++batch) {
-    for (int token = 0; token < shape_[1]; ++token) {
-      for (int head = 0; head < shape_[2]; ++head) {
-        for (int column = 0; column < shape_[3]; ++column) visit({batch, token, head, column});
-      }
-    }
-  }
-}
-
-bool Array::gaps_are_untouched() const {
-  std::vector<char> rest = bytes_;
-  for_each([&](Index index) { std::memset(&rest[byte_of(index)], kNanByte, size_of(dtype_)); });
-  return std::ranges::count(rest, kNanByte) == std::ssize(rest);
-}
 
 Settings Settings::random(u64 seed) {
   Random random(seed);
@@ -123,8 +12,8 @@ Settings Settings::random(u64 seed) {
   Settings s{.queries = {}, .keys = {}, .seed = seed};
   s.dtype = one_of(random, {DType::kFloat16, DType::kBFloat16, DType::kBFloat16, DType::kFloat32,
                             DType::kFloat64});
-  s.packing = one_of(
-      random, {Packing::kDense, Packing::kLengths, Packing::kPacked, Packing::kPackedWithGaps});
+  s.packing = one_of(random, {Packing::kDense, Packing::kDense, Packing::kDense, Packing::kLengths,
+                              Packing::kPacked, Packing::kPackedWithGaps});
   // Each shape is large in one way, so that the reference stays quick.
   struct Shape {
     int queries, keys, dim;
@@ -162,6 +51,7 @@ Settings Settings::random(u64 seed) {
   s.sinks = sometimes();
   s.grad_lse = sometimes();
   s.odd_strides = random() % 2 == 0;
+  if (s.packing == Packing::kDense && !sometimes()) s.masks = MaskSettings::random(random);
   return s;
 }
 
@@ -173,7 +63,9 @@ std::string Settings::describe() const {
   text << ", heads " << key_heads << 'x' << group_size << ", dims " << head_dim << '/' << value_dim
        << ", scale " << scale << ", window " << mask.left << '/' << mask.right << ", chunk "
        << mask.chunk << ", softcap " << softcap << ", dropout " << dropout << ", alibi " << alibi
-       << ", sinks " << sinks;
+       << ", sinks " << sinks << ", mask tensor " << masks.tensor << ", bias " << masks.bias
+       << ", blocks " << masks.block_queries << 'x' << masks.block_keys << ", functions "
+       << masks.mask_function << masks.score_function << ", qv " << qv;
   return text.str();
 }
 
@@ -220,17 +112,18 @@ Call::Call(const Settings& of_settings)
   for (Array* a : {&q, &grad_q}) *a = make(s.dtype, queries, s.heads(), s.head_dim);
   for (Array* a : {&k, &grad_k}) *a = make(s.dtype, keys, s.key_heads, s.head_dim);
   for (Array* a : {&v, &grad_v}) *a = make(s.dtype, keys, s.key_heads, s.value_dim);
-  for (Array* a : {&out, &grad_out}) *a = make(s.dtype, queries, s.heads(), s.value_dim);
+  for (Array* a : {&qv, &out, &grad_out}) *a = make(s.dtype, queries, s.heads(), s.value_dim);
   for (Array* a : {&lse, &lse_residual, &grad_lse, &delta}) *a = make(real, queries, s.heads(), 1);
   slopes = Array(s.dtype, {s.batch(), 1, s.heads(), 1});
   sinks = Array(s.dtype, {1, 1, s.heads(), 1});
   grad_sinks = Array(real, {1, 1, s.heads(), 1});
 
-  const auto draw = [&](Index) { return static_cast<double>(random() >> 11) * 0x1p-51 - 2; };
-  for (Array* a : {&q, &grad_out, &grad_lse}) fill(*a, queries, draw);
+  const auto draw = [&](Index) { return uniform(random); };
+  for (Array* a : {&q, &qv, &grad_out, &grad_lse}) fill(*a, queries, draw);
   for (Array* a : {&k, &v}) fill(*a, keys, draw);
   slopes.for_each([&](Index i) { slopes.set(i, std::abs(draw(i)) / 8); });
   sinks.for_each([&](Index i) { sinks.set(i, 2 * draw(i)); });
+  masking = Masking(s.masks, {s.batch(), queries.tokens, s.heads(), keys.tokens}, real, random);
 }
 
 void Call::fill(Array& array, const Side& side, const std::function<double(Index)>& value) const {
@@ -250,7 +143,7 @@ void Call::fill(Array& array, const Side& side, const std::function<double(Index
 BackwardProblem Call::problem() {
   const Settings& s = settings;
   BackwardProblem p;
-  p.dtype = s.dtype;
+  p.dtype = p.key_dtype = s.dtype;
   p.batch = s.batch();
   p.heads = s.heads();
   p.key_heads = s.key_heads;
@@ -261,6 +154,7 @@ BackwardProblem Call::problem() {
   p.q = q.view();
   p.k = k.view();
   p.v = v.view();
+  if (s.qv) p.qv = qv.view();
   p.out = out.view();
   p.lse = lse.view();
   p.lse_residual = lse_residual.view();
@@ -278,11 +172,13 @@ BackwardProblem Call::problem() {
   p.grad_v = grad_v.view();
   p.grad_sinks = grad_sinks.view();
   p.delta = delta.view();
+  masking.add_to(p);
   return p;
 }
 
 std::vector<const Array*> Call::results() const {
-  return {&out, &lse, &lse_residual, &grad_q, &grad_k, &grad_v, &grad_sinks, &delta};
+  return {&out,    &lse,        &lse_residual, &grad_q,           &grad_k,
+          &grad_v, &grad_sinks, &delta,        &masking.grad_bias};
 }
 
 }  // namespace tilewise::test

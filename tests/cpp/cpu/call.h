@@ -3,43 +3,13 @@
 
 #include <array>
 #include <functional>
-#include <random>
 #include <string>
 #include <vector>
 
-#include "problem/problem.h"
+#include "array.h"
+#include "masking.h"
 
 namespace tilewise::test {
-
-using Random = std::mt19937_64;
-
-enum class Strides { kContiguous, kHeadsFirst, kGappedAndUnaligned, kReversed };
-
-struct Index {
-  int batch, token, head, column;
-};
-
-class Array {
- public:
-  Array() = default;
-  Array(DType dtype, std::array<int, 4> shape, Strides strides = Strides::kContiguous);
-
-  View view();
-  double get(Index index) const;
-  void set(Index index, double value);
-  void for_each(const std::function<void(Index)>& visit) const;
-  const std::vector<char>& bytes() const { return bytes_; }
-  bool gaps_are_untouched() const;
-
- private:
-  i64 byte_of(Index index) const;
-
-  DType dtype_ = DType::kFloat32;
-  std::array<int, 4> shape_ = {};
-  std::array<i64, 4> strides_ = {};
-  i64 origin_ = 0;
-  std::vector<char> bytes_;
-};
 
 enum class Packing { kDense, kLengths, kPacked, kPackedWithGaps };
 
@@ -60,6 +30,9 @@ struct Settings {
   bool sinks = false;
   bool grad_lse = false;
   bool odd_strides = false;
+  MaskSettings masks = {};  // For a dense batch.
+  bool qv = false;
+  bool forward_only = false;
   u64 seed = 0;
 
   static Settings random(u64 seed);
@@ -93,8 +66,9 @@ struct Call {
   Settings settings;
   Side queries, keys;
   std::array<i64, 2> dropout_state;
-  Array q, k, v, grad_out, grad_lse, slopes, sinks;
+  Array q, k, v, qv, grad_out, grad_lse, slopes, sinks;
   Array out, lse, lse_residual, grad_q, grad_k, grad_v, grad_sinks, delta;
+  Masking masking;
 };
 
 }  // namespace tilewise::test

@@ -9,6 +9,8 @@ namespace {
 
 using Row = std::vector<double>;
 
+constexpr double kSteepest = 2.5;  // The largest slope of the score function.
+
 double unit_roundoff(DType dtype) {
   if (dtype == DType::kBFloat16) return 0x1p-8;
   if (dtype == DType::kFloat16) return 0x1p-11;
@@ -41,15 +43,17 @@ Row row_of(const Array& array, Index index, int dim) {
   return row;
 }
 
-struct Pair {
+}  // namespace
+
+struct Reference::Pair {
   int key;
   double score;
   double slope;  // d score / d dot
   double kept;   // Dropout's factor.
   double weight = 0;
+  double old_score = 0;       // Before the score function.
+  double function_slope = 1;  // d score / d old_score
 };
-
-}  // namespace
 
 // One query head of one sequence.
 struct Reference::Head {
@@ -65,20 +69,33 @@ struct Reference::Head {
     const DropoutTickets tickets(dropout, call.dropout_state[0], call.dropout_state[1], sequence,
                                  head);
     const double alibi_slope = s.alibi ? call.slopes.get({sequence, 0, head, 0}) : 0;
+    const Row qv =
+        row_of(call.qv, call.queries.index(sequence, query, head), s.qv ? s.value_dim : 0);
     std::vector<Pair> pairs;
     for (int key = 0; key < s.keys[sequence]; ++key) {
       const int key_position = key + s.mask.key_offset;
-      if (!sees(s.mask, position, key_position)) continue;
+      const Index at{sequence, query, head, key};
+      if (!sees(s.mask, position, key_position) || !call.masking.sees(at)) continue;
       const Dot dot(q, k[key]);
+      const Dot with_value(qv, v[key]);
       const bool kept = dropout.keeps(tickets.query(position), tickets.key(key_position));
-      Pair pair{key, dot.value * s.scale, s.scale, kept ? dropout.keep_scale : 0};
+      Pair pair{key, (dot.value + with_value.value) * s.scale, s.scale,
+                kept ? dropout.keep_scale : 0};
       if (s.softcap > 0) {
         const double tanh = std::tanh(pair.score / s.softcap);
         pair.score = s.softcap * tanh;
         pair.slope *= 1 - tanh * tanh;
       }
       pair.score -= alibi_slope * std::abs(position - key_position);
-      score_size = std::max(score_size, dot.size * std::abs(s.scale));
+      pair.old_score = pair.score + call.masking.bias_at(at);
+      const Masking::NewScore changed = call.masking.new_score(pair.old_score, at);
+      pair.score = changed.value;
+      pair.function_slope = changed.slope;
+      pair.slope *= changed.slope;
+      double size =
+          (dot.size + with_value.size) * std::abs(s.scale) + std::abs(call.masking.bias_at(at));
+      if (s.masks.score_function) size = kSteepest * (size + std::abs(pair.old_score)) + 2;
+      score_size = std::max(score_size, size);
       pairs.push_back(pair);
     }
     return pairs;
@@ -110,6 +127,9 @@ Reference::Reference(const Call& call) {
   grad_k_ = Expected({keys.batches, keys.tokens, s.key_heads, s.head_dim});
   grad_v_ = Expected({keys.batches, keys.tokens, s.key_heads, s.value_dim});
   grad_sinks_ = Expected({1, 1, s.heads(), 1});
+  grad_bias_ = Expected(call.masking.grad_bias.shape());
+  grad_gains_ = Expected(call.masking.gains.shape());
+  grad_table_ = Expected(call.masking.table.shape());
   for (int sequence = 0; sequence < s.batch(); ++sequence) {
     for (int h = 0; h < s.heads(); ++h) {
       Head head{sequence, h, h / s.group_size};
@@ -125,9 +145,6 @@ Reference::Reference(const Call& call) {
 void Reference::add_row(const Call& call, const Head& head, int query) {
   const Settings& s = call.settings;
   const Index row = call.queries.index(head.sequence, query, head.head);
-  const auto at = [](Index index, int column) {
-    return Index{index.batch, index.token, index.head, column};
-  };
   const Row q = row_of(call.q, row, s.head_dim);
   const Row grad_out = row_of(call.grad_out, row, s.value_dim);
   double score_size = 0;
@@ -161,12 +178,13 @@ void Reference::add_row(const Call& call, const Head& head, int query) {
   for (int c = 0; c < s.value_dim; ++c) {
     for (const Pair& pair : pairs) {
       const double value = pair.kept * head.v[pair.key][c];
-      out_.add(at(row, c), pair.weight * value, error(pair) * std::abs(value));
+      out_.add(row.at(c), pair.weight * value, error(pair) * std::abs(value));
     }
-    const i64 place = out_.place(at(row, c));
+    const i64 place = out_.place(row.at(c));
     delta += grad_out[c] * out_.values[place];
     delta_error += std::abs(grad_out[c]) * (out_.bounds[place] + smallest_step(s.dtype));
   }
+  if (s.forward_only) return;
   delta -= grad_lse;
   delta_.add(row, delta, delta_error);
   if (s.sinks) {
@@ -179,20 +197,39 @@ void Reference::add_row(const Call& call, const Head& head, int query) {
     const Index key = call.keys.index(head.sequence, pair.key, head.key_head);
     for (int c = 0; c < s.value_dim; ++c) {
       const double value = pair.kept * grad_out[c];
-      grad_v_.add(at(key, c), pair.weight * value, error(pair) * std::abs(value));
+      grad_v_.add(key.at(c), pair.weight * value, error(pair) * std::abs(value));
     }
     const Dot grad_weight(grad_out, head.v[pair.key]);
     const double difference = pair.kept * grad_weight.value - delta;
     const double grad_dot = pair.weight * difference * pair.slope;
     const double difference_error = delta_error + 4 * fine * pair.kept * grad_weight.size;
+    const double score_error = error(pair) * std::abs(difference) + pair.weight * difference_error;
+    add_score_gradient(call.masking, {head.sequence, query, head.head, pair.key}, pair,
+                       pair.weight * difference, score_error);
     const double grad_error =
-        std::abs(s.scale) * (error(pair) * std::abs(difference) + pair.weight * difference_error);
+        std::abs(s.scale) * score_error * (s.masks.score_function ? kSteepest : 1);
     for (int c = 0; c < s.head_dim; ++c) {
       const double k = head.k[pair.key][c];
-      grad_q_.add(at(row, c), grad_dot * k, grad_error * std::abs(k));
-      grad_k_.add(at(key, c), grad_dot * q[c], grad_error * std::abs(q[c]));
+      grad_q_.add(row.at(c), grad_dot * k, grad_error * std::abs(k));
+      grad_k_.add(key.at(c), grad_dot * q[c], grad_error * std::abs(q[c]));
     }
   }
+}
+
+// To the bias and to the captured tensors.
+void Reference::add_score_gradient(const Masking& masking, Index at, const Pair& pair,
+                                   double gradient, double error) {
+  const bool has_function = masking.settings.score_function;
+  if (masking.settings.bias) {
+    const double term = gradient * pair.function_slope;
+    grad_bias_.add(masking.bias.broadcast(at), term,
+                   error * (has_function ? kSteepest : 1) +
+                       unit_roundoff(masking.bias.dtype()) * std::abs(term));
+  }
+  if (!has_function) return;
+  grad_gains_.add(Masking::gain_of(at), gradient * pair.old_score,
+                  error * (std::abs(pair.old_score) + 1));
+  grad_table_.add(Masking::entry_of(at), gradient, error);
 }
 
 std::string Reference::first_mismatch(const Call& call) const {
@@ -203,7 +240,8 @@ std::string Reference::first_mismatch(const Call& call) const {
       const double got = array.get(i) + (&array == &call.lse ? call.lse_residual.get(i) : 0);
       const double wanted = expected.values[expected.place(i)];
       double bound = expected.bounds[expected.place(i)];
-      if (bound > 0) bound += smallest_step(call.settings.dtype);
+      if (bound > 0)
+        bound += std::max(smallest_step(call.settings.dtype), smallest_step(array.dtype()));
       if (got == wanted || std::abs(got - wanted) <= bound || text.tellp() > 0) return;
       text << name << '[' << i.batch << ", " << i.token << ", " << i.head << ", " << i.column
            << "] is " << got << ", not within " << bound << " of " << wanted;
@@ -212,11 +250,15 @@ std::string Reference::first_mismatch(const Call& call) const {
   };
   compare("out", call.out, out_);
   compare("lse", call.lse, lse_);
+  if (call.settings.forward_only) return text.str();
   compare("delta", call.delta, delta_);
   compare("grad_q", call.grad_q, grad_q_);
   compare("grad_k", call.grad_k, grad_k_);
   compare("grad_v", call.grad_v, grad_v_);
   compare("grad_sinks", call.grad_sinks, grad_sinks_);
+  compare("grad_bias", call.masking.grad_bias, grad_bias_);
+  compare("grad_gains", call.masking.grad_gains, grad_gains_);
+  compare("grad_table", call.masking.grad_table, grad_table_);
   return text.str();
 }
 

@@ -27,10 +27,14 @@ class Reference {
     std::vector<double> values, bounds;
   };
   struct Head;
+  struct Pair;
 
+  void add_score_gradient(const Masking& masking, Index at, const Pair& pair, double gradient,
+                          double error);
   void add_row(const Call& call, const Head& head, int query);
 
   Expected out_, lse_, grad_q_, grad_k_, grad_v_, grad_sinks_, delta_;
+  Expected grad_bias_, grad_gains_, grad_table_;
 };
 
 }  // namespace tilewise::test
