@@ -131,6 +131,7 @@ struct alignas(64) GradientLanes {
   Real lse[kPanelRows];  // +infinity where no weight is wanted.
   Real lse_residual[kPanelRows];
   Real delta[kPanelRows];
+  Real grad_lse[kPanelRows];
 };
 
 // From S and dP to P and dS, in place. Both come out as left operands, [key][query word].
@@ -142,6 +143,7 @@ struct GradientTile {
   const GradientLanes<Real>* lanes = nullptr;
   Matrix<Real> grad_scores_right;  // Receives dS as a right operand, if a word holds a pair.
   Matrix<Real> grad_new_scores;    // Optional: receives dS before the slopes, unrounded.
+  bool refines_delta = false;      // Worth a pass only if the tile may hold all of a row's keys.
 };
 
 // A block of K or V for a run of key heads, each of which has a few queries. Query i of a token and

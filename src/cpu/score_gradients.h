@@ -94,7 +94,13 @@ class ScoreGradients {
     ScoreTile<Real> tile{scores_, count, queries, static_cast<Real>(problem_.scale)};
     scorer_.score(panel, keys, tile, cap_slopes_);
     engine_.gradients(
-        {tile, grad_weights_, slopes_, &panel.statistics, grad_scores_right_, grad_new_scores_},
+        {.scores = tile,
+         .grad_weights = grad_weights_,
+         .slopes = slopes_,
+         .lanes = &panel.statistics,
+         .grad_scores_right = grad_scores_right_,
+         .grad_new_scores = grad_new_scores_,
+         .refines_delta = problem_.dtype == kRealType<Real> && keys.contains(panel.keys_of_any)},
         tickets_.tile(panel, keys));
   }
 
@@ -151,7 +157,8 @@ class ScoreGradients {
     lanes = {};
     std::ranges::fill(lanes.lse, kInfinity);
     group.for_each_row(panel.rows, [&](int i, int token, int head) {
-      scores_[i][i] -= read_statistic<Real>(problem_.grad_lse, group, token, head);
+      lanes.grad_lse[i] = read_statistic<Real>(problem_.grad_lse, group, token, head);
+      scores_[i][i] -= lanes.grad_lse[i];
       // A row with no weights passes nothing on, not even the NaN that a merge makes of its dLSE.
       const auto lse = read_statistic<Real>(problem_.lse, group, token, head);
       if (lse == -kInfinity) return;

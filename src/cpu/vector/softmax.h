@@ -162,6 +162,28 @@ void softmax(const ScoreTile<typename V::Real>& tile, const DropoutTile& dropout
   }
 }
 
+// delta comes from dO . O, whose rounding errors are not those of dP. Over few keys they do not
+// average out. So where a tile holds all of a row's weight, delta is made to fit its dP: rowsum dS
+// must equal dLSE.
+template <class V, class Weigh>
+TILEWISE_INLINE typename V::Vec refined_delta(const GradientTile<typename V::Real>& tile,
+                                              const DropoutLanes<V>& dropout,
+                                              typename V::Vec keep_scale, int lane, Weigh weigh) {
+  using Vec = typename V::Vec;
+  constexpr auto kRounding = 4 * std::numeric_limits<typename V::Real>::epsilon();
+  const Vec delta = V::load(tile.lanes->delta + lane);
+  Vec missing = V::splat(1);
+  Vec excess = -V::load(tile.lanes->grad_lse + lane);
+  for (int key = 0; key < tile.scores.keys; ++key) {
+    const Vec weight = weigh(V::load(tile.scores.values[key] + lane));
+    Vec grad_weight = V::load(tile.grad_weights[key] + lane);
+    if (dropout) grad_weight = dropout.apply(key, grad_weight * keep_scale);
+    missing -= weight;
+    excess += weight == 0 ? Vec{} : weight * (grad_weight - delta);
+  }
+  return V::max(-missing, missing) <= kRounding ? delta + excess : delta;
+}
+
 // P = exp(S - lse);  dS = P (dP - delta).  P leaves with dropout's zeros but without its scale.
 template <class V>
 void gradients(const GradientTile<typename V::Real>& given, const DropoutTile& dropout_tile) {
@@ -173,8 +195,10 @@ void gradients(const GradientTile<typename V::Real>& given, const DropoutTile& d
     const DropoutLanes<V> dropout(dropout_tile, lane);
     const Vec lse = V::load(tile.lanes->lse + lane);
     const Vec residual = V::load(tile.lanes->lse_residual + lane);
-    const Vec delta = V::load(tile.lanes->delta + lane);
     with_weigher<V>(tile.scores.scale, lse, residual, [&](auto weigh) TILEWISE_INLINE_LAMBDA {
+      const Vec delta = tile.refines_delta
+                            ? refined_delta<V>(tile, dropout, keep_scale, lane, weigh)
+                            : V::load(tile.lanes->delta + lane);
       for (int first = 0; first < tile.scores.keys; first += V::kPerWord) {
         Vec grad_scores[V::kPerWord];
         TILEWISE_UNROLL

@@ -202,6 +202,14 @@ TEST(Cpu, HugeScoresKeepExactGradients) {
   }
 }
 
+// With equal values dS is zero, unless the rounding of dO . O reaches it.
+TEST(Cpu, DeltaFitsTheTileThatHoldsAWholeRow) {
+  Call call({.queries = {60}, .keys = {60}, .mask = kCausal});
+  call.fill(call.v, call.keys, [&](Index i) { return call.v.get({0, 0, 0, i.column}); });
+  for_each_result(
+      call, [](const Call& done) { expect_all(done.grad_q, [](Index) { return 0; }, 1e-10); });
+}
+
 // One float cannot hold both such a maximum and log(64).
 TEST(Cpu, EqualScoresOfAnySizeAverageTheValues) {
   for (const double key : {133120.0, -512.0, -1e30}) {
