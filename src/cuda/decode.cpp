@@ -14,6 +14,9 @@ namespace {
 constexpr int kChunkBytes = 16;
 constexpr int kWidestTeam = 8;
 
+// Beyond this, shared memory takes half of what is left of the L1 cache, which cp.async goes by.
+constexpr int kRoomySharedBytes = 195 * 1024;
+
 bool in_whole_chunks(const View& view, int columns) {
   const int size = size_of(view.dtype);
   const i64 counts = view.batch_stride | view.token_stride | view.head_stride | columns;
@@ -107,12 +110,16 @@ void share_whole_batch(ShareRule& rule, const Problem& problem, int units) {
 }
 
 // For a pool of one sequence. A small batch needs many thread blocks for each, but in a large one
-// most of them start only to find nothing to do.
-void share_each_sequence(ShareRule& rule, const Problem& problem, int units, int part_floats) {
+// most of them start only to find nothing to do. Shares that `most_blocks` cannot reach are left
+// out, which moves no cut.
+void share_each_sequence(ShareRule& rule, const Problem& problem, int units, int part_floats,
+                         i64 most_blocks) {
+  constexpr int kLeastBlocks = 4;
   const int thread_blocks = clamp((1 << 17) / part_floats, 8, 64);
-  const int shares = greater(thread_blocks / units, 1);
+  const int shares = static_cast<int>(greater<i64>(
+      lesser<i64>(thread_blocks / units, ceil_div<i64>(most_blocks, kLeastBlocks)), 1));
   rule.pool_each = true;
-  rule.least_blocks = 4;
+  rule.least_blocks = kLeastBlocks;
   rule.width = Divisor::of(units);
   rule.shares = Divisor::of(problem.key_splits > 0 ? lesser(shares, problem.key_splits) : shares);
 }
@@ -127,7 +134,7 @@ DecodeSpec decode_spec(DecodeSpec spec, int rows) {
   if (spec.latent) {
     spec.row_warps = DecodeSpec::kWarps;
     spec.block_keys = 32;
-    spec.stages = 5;
+    spec.stages = 4;
     return spec;
   }
 
@@ -140,10 +147,9 @@ DecodeSpec decode_spec(DecodeSpec spec, int rows) {
 
   // The memory is fastest when it is asked for just enough. Pages and more rows need more slack.
   spec.stages = spec.paged || spec.float8 || spec.row_warps > 1 ? 4 : 2;
-  const auto too_large = [&] { return spec.needed_bytes() > kHopperSharedBytes; };
-  while (too_large() && spec.stages > 2) --spec.stages;
-  if (too_large()) spec.query_stages = 1;
-  if (too_large()) spec.stages = 1;
+  while (spec.needed_bytes() > kRoomySharedBytes && spec.stages > 2) --spec.stages;
+  if (spec.needed_bytes() > kHopperSharedBytes) spec.query_stages = 1;
+  if (spec.needed_bytes() > kHopperSharedBytes) spec.stages = 1;
   return spec;
 }
 
@@ -185,7 +191,9 @@ DecodePlan::DecodePlan(const Problem& problem, const View& q, const Output& out,
             .queries = problem.queries,
             .keys = problem.keys};
   if (problem.batch_invariant || problem.key_splits > 0) {
-    share_each_sequence(p.rule, problem, tiles * problem.key_heads, spec_.tile_rows() * row_floats);
+    const i64 rounds = ceil_div<i64>(most_rows, i64{tiles} * spec_.tile_rows());
+    share_each_sequence(p.rule, problem, tiles * problem.key_heads, spec_.tile_rows() * row_floats,
+                        rounds * ceil_div(greater(problem.keys.tokens, 1), spec_.block_keys));
   } else {
     share_whole_batch(p.rule, problem, tiles * problem.key_heads);
   }

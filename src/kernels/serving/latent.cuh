@@ -286,7 +286,7 @@ class Summer {
 template <DecodeSpec kSpec>
 __global__ void __launch_bounds__(kSpec.threads(), 1)
     latent(const __grid_constant__ DecodeParameters p) {
-  static_assert(sizeof(LatentShared<kSpec>) <= kSpec.shared_bytes());
+  static_assert(sizeof(LatentShared<kSpec>) <= kSpec.needed_bytes());
   extern __shared__ __align__(1024) unsigned char memory[];
   auto& shared = *reinterpret_cast<LatentShared<kSpec>*>(memory);
   if (threadIdx.x == 0) shared.init();

@@ -43,11 +43,13 @@ struct DecodeSpec {
     return tile_rows() * (row_bytes(variant.head_dim) + (qv ? row_bytes(variant.value_dim) : 0));
   }
   constexpr int needed_bytes() const {
-    return stages * stage_bytes() + query_stages * query_bytes() + kRecordBytes;
+    if (!latent) return stages * stage_bytes() + query_stages * query_bytes() + kRecordBytes;
+    const int held_bytes = kSlabRows * row_bytes(2 * kPanelColumns + stages * block_keys);
+    return stages * block_keys * key_bytes() + held_bytes + kRecordBytes;
   }
   // Over half, since two thread blocks on one multiprocessor would both end late.
   constexpr int shared_bytes() const {
-    return latent ? kHopperSharedBytes : greater(needed_bytes(), kHopperSharedBytes / 2 + 2048);
+    return greater(needed_bytes(), kHopperSharedBytes / 2 + 2048);
   }
 
   bool operator==(const DecodeSpec&) const = default;
