@@ -86,7 +86,7 @@ class Case:
                 f"heads {self.heads}/{self.key_heads} of size {self.dim}/{self.value_dim}",
                 self.dtype,
                 *(feature for feature in features if getattr(self, feature)),
-                *filter(None, [self.pattern, self.page and f"pages of {self.page}"]),
+                *filter(None, [self.pattern, f"pages of {self.page}" if self.page else ""]),
             ]
         )
 
