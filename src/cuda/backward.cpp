@@ -7,11 +7,16 @@
 namespace tilewise::cuda {
 namespace {
 
+// What only a mask function reads has a gradient of zero.
+bool wants_score_gradients(const BackwardProblem& problem) {
+  if (!problem.has_scores()) return false;
+  return problem.grad_bias || (problem.has_score_function() && !problem.captured_gradients.empty());
+}
+
 class BackwardPlan : public Pass {
  public:
   BackwardPlan(const BackwardProblem& problem, const Resources& resources)
-      : Pass(problem, resources, problem.grad_bias || !problem.captured_gradients.empty()),
-        problem_(problem) {
+      : Pass(problem, resources, wants_score_gradients(problem)), problem_(problem) {
     p_.split = key_split(problem, spec_);
     key_tiles_ = schedule.plan(key_tiling(problem, spec_, p_.split), workspace);
     key_lists_ = masks.plan_key_lists(spec_, workspace);
@@ -74,9 +79,19 @@ class BackwardPlan : public Pass {
     }
     if (spec_.folds()) p_.folded = workspace.take<FoldedStatistics>(records);
     if (!spec_.fused() || problem.keys.tokens <= spec_.tile_keys()) return;
-    const i64 pieces = rows / spec_.block_queries * spec_.kWarpgroups;
+    p_.query_sum_places = query_sum_places();
+    const i64 pieces = problem.heads * p_.query_sum_places.blocks_per_head * spec_.kWarpgroups;
     p_.query_sums = {workspace.take<float>(pieces * kSlabRows * spec_.staged_columns()),
                      workspace.take<int>(records)};
+  }
+
+  QuerySumPlaces query_sum_places() const {
+    const i64 by_sequences = p_.statistics.rows_per_head / spec_.block_queries;
+    const i64 by_keys = QuerySumPlaces::begin_by_keys(problem.queries.tokens, problem.keys.tokens,
+                                                      spec_.block_queries, spec_.tile_keys());
+    if (problem.queries.packed() && problem.keys.packed() && by_keys < by_sequences)
+      return {.by_keys = true, .blocks_per_head = by_keys};
+    return {.blocks_per_head = by_sequences};
   }
 
   void plan_key_records() {

@@ -219,7 +219,25 @@ class Body {
     return text;
   }
 
+  // A kernel would hold some 200 copies of it, and a long one would take minutes to compile.
+  bool is_worth_inlining() const {
+    constexpr int kLibraryCallSteps = 12;
+    constexpr int kMostSteps = 56;
+    int length = size();
+    for (int place = 0; place < size(); ++place)
+      if (is_library_call(place)) length += kLibraryCallSteps;
+    return length <= kMostSteps;
+  }
+
  private:
+  bool is_library_call(int place) const {
+    const Op op = program_.steps[place].op;
+    if (op == Op::kFloorDivide || op == Op::kRemainder) return is_wide(place);
+    if (op == Op::kMultiply || op == Op::kAbs || op == Op::kFloor) return false;
+    if (exact_real_pattern(op) == nullptr) return false;
+    return exact_[place] || std::string_view(fast_real_pattern(op)) == exact_real_pattern(op);
+  }
+
   int size() const { return static_cast<int>(program_.steps.size()); }
 
   std::string steps() const {
@@ -321,22 +339,26 @@ class Body {
 }  // namespace
 
 std::string emit_user_functions(const Programs& programs, bool large_captures) {
-  const auto body = [&](const Program& program) { return Body(program, programs, large_captures); };
-  const auto member = [](const char* head, const char* parameters, const std::string& statements) {
+  const Body mask(programs.mask, programs, large_captures);
+  const Body score(programs.score, programs, large_captures);
+  const Body slope(programs.slope, programs, large_captures);
+  const Body gradients(programs.gradients, programs, large_captures);
+  const auto member = [](const Body& body, const char* head, const char* parameters,
+                         const std::string& statements) {
     return fill(
-        "  static __device__ __forceinline__ $0(const Captures& c, $1int batch, int head, "
-        "int query, int key) {\n$2  }\n",
-        {head, parameters, statements});
+        "  static __device__ $0 $1(const Captures& c, $2int batch, int head, int query, "
+        "int key) {\n$3  }\n",
+        {body.is_worth_inlining() ? "__forceinline__" : "__noinline__", head, parameters,
+         statements});
   };
   return "#include \"kernels/ptx/math.cuh\"\n#include \"rules/functions.h\"\n"
          "namespace tilewise {\nstruct UserFunctions {\n" +
-         member("bool visible", "", body(programs.mask).returning(programs.mask.value, "true")) +
-         member("float score", "float score, ",
-                body(programs.score).returning(programs.score.value, "score")) +
-         member("float slope", "float score, ",
-                body(programs.slope).returning(programs.slope.slope, "1")) +
-         member("void add_gradients", "float score, float grad, ",
-                body(programs.gradients).adding_gradients()) +
+         member(mask, "bool visible", "", mask.returning(programs.mask.value, "true")) +
+         member(score, "float score", "float score, ",
+                score.returning(programs.score.value, "score")) +
+         member(slope, "float slope", "float score, ", slope.returning(programs.slope.slope, "1")) +
+         member(gradients, "void add_gradients", "float score, float grad, ",
+                gradients.adding_gradients()) +
          "};\n}  // namespace tilewise\n";
 }
 

@@ -1,6 +1,7 @@
 #include "cuda/kernels.h"
 
 #include <atomic>
+#include <limits>
 #include <map>
 #include <mutex>
 #include <sstream>
@@ -8,6 +9,7 @@
 #include <vector>
 
 #include "cuda/emit.h"
+#include "problem/message.h"
 
 namespace tilewise::cuda {
 namespace {
@@ -203,6 +205,9 @@ int Kernel::shared_bytes() const {
 
 void Queue::launch(const Kernel& kernel, i64 blocks, const void* parameters) const {
   if (blocks == 0) return;
+  if (blocks > std::numeric_limits<int>::max())
+    refuse<UnsupportedError>("the call needs ", blocks,
+                             " thread blocks, but a GPU takes 2^31 - 1.");
   const LaunchShape shape{.blocks = static_cast<unsigned>(blocks),
                           .threads = static_cast<unsigned>(kernel.threads()),
                           .shared_bytes = static_cast<unsigned>(kernel.shared_bytes()),

@@ -11,6 +11,7 @@ inline void refuse_if(bool used, const char* feature) {
 }
 
 inline void refuse_unbuilt(const Problem& problem) {
+  refuse_if(problem.value_dim == 0 && problem.has_scores(), "values with a head size of 0");
   // Only the decode kernels have these.
   refuse_if(static_cast<bool>(problem.qv), "qv with dropout, masks or functions");
   refuse_if(problem.head_dim > kMaxHeadDim,

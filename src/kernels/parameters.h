@@ -178,7 +178,8 @@ struct BackwardParameters : AttentionParameters {
   RowRecords statistics;
   FoldedStatistics* folded = nullptr;  // Optional. Placed as the statistics are.
   LaunchFlag peak_flag;    // If any row has a peak. A stale one costs only a look at each block's.
-  OrderedSums query_sums;  // Placed as the statistics are.
+  OrderedSums query_sums;  // The turns are placed as the statistics are.
+  QuerySumPlaces query_sum_places;
   RowRecords key_places;
   OrderedSums key_sums;
   BlockLists ranks;  // Under masks, each key tile's turn at each block of dQ.

@@ -25,7 +25,7 @@ constexpr int slice_first_panel(int columns, int slice) {
   return slice * (panels(columns) - panels(slice_columns(columns)));
 }
 
-// What is computed. Lengths, head counts, masks and sinks are run-time arguments.
+// What is computed. Lengths, head counts, causality, windows and sinks are run-time arguments.
 struct Variant {
   DType dtype = DType::kBFloat16;
   int head_dim = 128;   // A multiple of 16; the loads pad with zeros.

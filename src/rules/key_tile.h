@@ -54,6 +54,17 @@ struct PaddedRows {
   }
 };
 
+// Where a sequence's sums of dQ begin, in blocks of queries. Only one with several tiles of keys
+// has any. So in a packed batch of short sequences, each tile of keys pays for a block of padding.
+struct QuerySumPlaces {
+  bool by_keys = false;  // Otherwise each sequence does, as in PaddedRows.
+  i64 blocks_per_head = 0;
+
+  static constexpr i64 begin_by_keys(u32 first_query, u32 first_key, u32 block, u32 tile_keys) {
+    return first_query / block + first_key / tile_keys;
+  }
+};
+
 // A tile's steps: each of its query blocks, for each of its heads. It needs few registers.
 struct Steps {
   int size = 1;

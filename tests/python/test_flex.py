@@ -89,6 +89,31 @@ def test_mask_functions_alone_and_with_blocks(device, name):
         check(*inputs(device), attend=through_flex(None, blocks), mask_mod=mask_mod, strict=False)
 
 
+def test_what_only_a_mask_function_reads_has_no_gradient(device):
+    qkv = inputs(device)
+    cut = torch.full((4,), 150.5, device=device, requires_grad=True)
+
+    def attend(*qkv):
+        return checks.native(*qkv, mask_mod=lambda b, h, i, j: j < cut[h])
+
+    check(*qkv, attend=attend, mask_mod=lambda b, h, i, j: j <= 150, strict=False)
+    attend(*qkv)[0].sum().backward()
+    assert not cut.grad.any()
+
+
+def test_shared_gradients_in_deterministic_mode(device):
+    qkv = inputs(device)
+    bias = randn(4, 1, 330, device=device).requires_grad_()
+    torch.use_deterministic_algorithms(True)
+    try:
+        found = [torch.autograd.grad(tilewise.attention(*qkv, bias=bias).sum(), bias) for _ in "ab"]
+        with pytest.raises(RuntimeError, match="not deterministic"):
+            tilewise.attention(*qkv, score_mod=lambda s, b, h, i, j: s + bias[h, 0, j])
+    finally:
+        torch.use_deterministic_algorithms(False)
+    checks.assert_same_bits(*found)
+
+
 def test_full_blocks_skip_the_function_and_unlisted_ones_are_hidden(device):
     def even(b, h, i, j):
         return j % 2 == 0

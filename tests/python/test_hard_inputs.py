@@ -25,6 +25,27 @@ def test_a_late_score_200_above_the_rest(device, dtype, dim):
             check(q, k, v, causal=causal, label=f"key {late}, causal={causal}")
 
 
+@on_devices([BF16], checks.HALVES)
+@pytest.mark.parametrize("score", [10, 14, 16, 17])
+def test_one_key_that_outweighs_all_others(device, dtype, score):
+    for key in (0, 511):
+        q, k, v = random_qkv(device, dtype, (1, 512, 2, 64))
+        q[..., 0], k[..., 0] = 8, 0
+        k[:, key], q[..., 1:] = 0, q[..., 1:] / 4
+        k[:, key, :, 0] = score
+        out, plain, exact = (
+            tilewise.attention(q, k, v),
+            plain_output(q, k, v),
+            plain_output(q.double(), k.double(), v.double()),
+        )
+        assert (out - exact).abs().max() <= 2 * (plain - exact).abs().max()
+
+
+def plain_output(q, k, v):
+    weights = (torch.einsum("bqhd,bkhd->bhqk", q, k) / math.sqrt(q.shape[-1])).softmax(-1)
+    return torch.einsum("bhqk,bkhd->bqhd", weights, v)
+
+
 @on_devices([BF16, torch.float32], checks.HALVES)
 @pytest.mark.parametrize("slope", [-0.5, 0.02, 0.5])
 def test_scores_that_keep_rising_or_falling(device, dtype, slope):
@@ -59,6 +80,14 @@ def test_nan_in_a_visible_key_reaches_the_output(device):
     expected = torch.zeros_like(spoiled)
     expected[0, 150:, 0] = True
     assert_same_bits(spoiled, expected)
+
+
+def test_a_few_long_sequences_among_many_short_ones(device):
+    lengths = torch.tensor([3] * 20 + [129, 1, 257, 300] + [2] * 20 + [129], device=device)
+    offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int()
+    for dim in (64, 128):
+        qkv = random_qkv(device, shape=(int(offsets[-1]), 2, dim))
+        check(*qkv, cu_seqlens_q=offsets, cu_seqlens_k=offsets, strict=False)
 
 
 def test_a_row_with_no_key(device):

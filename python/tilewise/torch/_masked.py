@@ -7,6 +7,7 @@ tensor.
 """
 
 import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,6 +32,8 @@ def attend(
     """Return (out, lse). Unless it is asked for, lse may be None."""
     if options.dropout_p or options.dropout_seed is not None:
         options = _routing.with_dropout_state(options, q)
+    if torch.are_deterministic_algorithms_enabled() and torch.is_grad_enabled():
+        masks = _with_ordered_gradients(masks, q, k)
     settings = (*options, *masks[:-1], *masks.captured)
     route = DISPATCHER if is_compiling() else LIBRARY.route((q, k, v), settings)
     if route == DIRECT:
@@ -41,6 +44,22 @@ def attend(
     else:
         out, lse, _ = _autograd.select(_call_forward, _Transformed)(q, k, v, *settings)
     return out, lse
+
+
+def _with_ordered_gradients(masks: Masks, q: Tensor, k: Tensor) -> Masks:
+    """The kernels add up a gradient that several scores share in no fixed order."""
+    if any(x.requires_grad for x in masks.captured):
+        message = (
+            "attention: the gradient of a tensor that a function captures is not deterministic, "
+            "but torch.use_deterministic_algorithms is on. Pass it as a bias, or set warn_only."
+        )
+        if not torch.is_deterministic_algorithms_warn_only_enabled():
+            raise RuntimeError(message)
+        warnings.warn(message, stacklevel=2)
+    if masks.bias is None or not masks.bias.requires_grad:
+        return masks
+    # Each score then has its own element, and autograd adds them up.
+    return masks._replace(bias=masks.bias.expand(*q.shape[:-3], q.size(-2), q.size(-3), k.size(-3)))
 
 
 def gradients(

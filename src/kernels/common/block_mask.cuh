@@ -8,34 +8,30 @@ namespace tilewise {
 
 template <int kColumns>
 struct BlockMask {
-  static constexpr int kWords = ceil_div(kColumns / 4, 32);
+  static constexpr int kSlots = kColumns / 4;
+  static_assert(kSlots <= 32);
   bool partial;
-  PerRow<u32> words[kWords];  // Set only for a partial block.
+  PerRow<u32> bits;  // Set only for a partial block.
 
   // `visible` counts columns from the block's first, and may reach outside it.
   TILEWISE_DEVICE void set_row(int r, Interval visible) {
-    const int begin = slots_before(visible.begin);
-    const int end = slots_before(visible.end);
-    unrolled<kWords>([&](int word) {
-      words[word][r] = low_bits(end - 32 * word) & ~low_bits(begin - 32 * word);
-    });
+    bits[r] = low_bits(slots_before(visible.end)) & ~low_bits(slots_before(visible.begin));
   }
 
-  TILEWISE_DEVICE bool hides(Place at) const {
-    return partial && (words[at.slot() / 32][at.row()] & 1u << at.slot() % 32) == 0;
-  }
+  TILEWISE_DEVICE bool hides(Place at) const { return partial && !has_bit(at); }
 
   // Row by row, so that the bits move to predicates eight at a time.
   TILEWISE_DEVICE void hide(Fragment<kColumns>& s) const {
     if (!partial) return;
-    for_both_rows([&](int r) {
-      s.each([&](float& x, Place at) {
-        if (at.row() == r && hides(at)) x = -ptx::kInfinity;
-      });
+    unrolled<kColumns / 2>([&](int i) {
+      const Place at = Place::of(i / kSlots, i % kSlots);
+      if (!has_bit(at)) s[at] = -ptx::kInfinity;
     });
   }
 
  private:
+  TILEWISE_DEVICE bool has_bit(Place at) const { return (bits[at.row()] & 1u << at.slot()) != 0; }
+
   static TILEWISE_DEVICE int slots_before(int column) {
     const int from_lane = column - lane_column();
     return 2 * (from_lane >> 3) + lesser(from_lane & 7, 2);

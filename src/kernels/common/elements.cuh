@@ -12,7 +12,8 @@ TILEWISE_DEVICE float read_float(const void* data, DType dtype, i64 offset) {
   if (dtype == DType::kFloat64) {
     constexpr double kLargest = 0x1.fffffep127;
     const double x = __ldg(static_cast<const double*>(data) + offset);
-    return static_cast<float>(x - x == 0 ? clamp(x, -kLargest, kLargest) : x);
+    const bool finite = x > -ptx::kInfinity && x < ptx::kInfinity;
+    return static_cast<float>(finite ? clamp(x, -kLargest, kLargest) : x);
   }
   const u16 bits = __ldg(static_cast<const u16*>(data) + offset);
   return dtype == DType::kFloat16 ? ptx::widen<DType::kFloat16>(bits)

@@ -15,6 +15,8 @@ TILEWISE_DEVICE int lane_column() { return ptx::lane() % 4 * 2; }
 struct Place {
   int index;
 
+  static constexpr Place of(int row, int slot) { return {slot / 2 * 4 + row * 2 + slot % 2}; }
+
   constexpr int row() const { return index / 2 % 2; }                 // Of the lane's two.
   constexpr int slot() const { return index / 4 * 2 + index % 2; }    // Among the lane's columns.
   constexpr int column() const { return index / 4 * 8 + index % 2; }  // From lane_column().
@@ -58,9 +60,11 @@ struct alignas(16) Fragment {
   TILEWISE_DEVICE float& operator[](Place at) { return registers[at.index]; }
   TILEWISE_DEVICE float operator[](Place at) const { return registers[at.index]; }
 
-  template <class Function>
+  // For the columns in [kBegin, kEnd).
+  template <int kBegin = 0, int kEnd = kColumns, class Function>
   TILEWISE_DEVICE void each(Function function) {
-    unrolled<kSize>([&](int i) { function(registers[i], Place{i}); });
+#pragma unroll
+    for (int i = kBegin / 2; i < kEnd / 2; ++i) function(registers[i], Place{i});
   }
 
   TILEWISE_DEVICE void scale_rows(PerRow<float> factor) {

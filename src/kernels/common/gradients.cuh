@@ -154,9 +154,10 @@ class BlockGradients {
       finish_dp();
       return compute_and_scatter(s, dp, block, bias, queries);
     } else {
-      // A derivative has no registers to wait in, so it goes into dP at once. Wide blocks under
-      // masks spill if dP cannot be moved.
-      constexpr bool kWaitsFirst = kHasSlope || (kVariant.masks && kColumns > kSlabRows);
+      // A derivative has no registers to wait in, so it goes into dP at once. Wide blocks with
+      // masks or a bias spill if dP cannot be moved.
+      constexpr bool kWaitsFirst =
+          kHasSlope || ((kVariant.masks || kVariant.bias) && kColumns > kSlabRows);
       if constexpr (kWaitsFirst) finish_dp();
       recompute_weights(s, block, bias, queries, [&](float slope, Place at) {
         dp[at] = slope * centred(dp[at], at, queries);
@@ -177,6 +178,7 @@ class BlockGradients {
   template <int kColumns, class Bias, class Queries>
   TILEWISE_DEVICE void compute_and_scatter(Fragment<kColumns>& s, Fragment<kColumns>& dp,
                                            Block block, Bias bias, const Queries& queries) const {
+    static_assert(kVariant.adds_scores(), "Scores must be in their own units.");
     const auto mask = hooks.template mask_of<kColumns>(block);
     hooks.for_each_score(s, block, bias, [&](float& x, const Score& score, Place at) {
       const float exponent =

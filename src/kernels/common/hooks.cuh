@@ -71,7 +71,7 @@ class ScoreHooks {
       const CellQuestions<kVariant, kRows, kColumns, Functions> cells{
           masks_, captures_, ptx::uniform(sequence_), ptx::uniform(head_), first_row_, block.begin};
       const PerRow<u32> hidden = cells.hidden();
-      for_both_rows([&](int r) { mask.words[0][r] &= ~hidden[r]; });
+      for_both_rows([&](int r) { mask.bits[r] &= ~hidden[r]; });
     }
     return mask;
   }
@@ -89,7 +89,7 @@ class ScoreHooks {
         score.value = capped.score;
         score.softcap_slope = capped.slope;
       }
-      // Every kernel must round these alike, so the compiler is not left to fuse them.
+      // Every kernel must round these alike, so only ALiBi's own product is left free to fuse.
       const float factor = kVariant.prescales() ? p_.dot_factor : 1;
       if constexpr (kVariant.bias && !kVariant.alibi && !kVariant.softcap) {
         score.value = fmaf(x, factor, bias_at(bias, block, at));

@@ -70,9 +70,17 @@ class OnlineSoftmax {
     exponentiate<kBegin, kEnd>(s, exponent, quick_sum_);
   }
 
+  // The most that a lane's weights may add up to. A key that outweighs all before it goes to
+  // `track`, which gives it a weight that rounds exactly: the output is then nearly its value.
+  TILEWISE_DEVICE PerRow<float> quick_limits() const {
+    PerRow<float> limit;
+    for_both_rows([&](int r) { limit[r] = fminf(lane_sum<4>(sum_[r]) * kDominance, kLargestSum); });
+    return limit;
+  }
+
   // For this lane. NaN passes, and reaches the output.
-  TILEWISE_DEVICE bool quick_is_good() const {
-    return ordinary() & !(fmaxf(quick_sum_[0], quick_sum_[1]) > kLargestSum);
+  TILEWISE_DEVICE bool quick_is_good(const PerRow<float>& limit) const {
+    return ordinary() & !(quick_sum_[0] > limit[0]) & !(quick_sum_[1] > limit[1]);
   }
 
   TILEWISE_DEVICE void accept_quick() {
@@ -86,6 +94,7 @@ class OnlineSoftmax {
 
  private:
   static constexpr float kLargestSum = kType == DType::kBFloat16 ? 1 : 1 << 15;
+  static constexpr float kDominance = kType == DType::kBFloat16 ? 1 << 8 : 1 << 11;  // 1 / rounding
   static constexpr float kSteepRise = 8;
 
   // False for huge scores, and for a row that has seen nothing yet.
@@ -114,8 +123,7 @@ class OnlineSoftmax {
   template <int kBegin, int kEnd, int kColumns>
   static TILEWISE_DEVICE void exponentiate(Fragment<kColumns>& s, const Exponent& e,
                                            PerRow<float>& sum) {
-    s.each([&](float& x, Place at) {
-      if (at.column() < kBegin || at.column() >= kEnd) return;
+    s.template each<kBegin, kEnd>([&](float& x, Place at) {
       x = ptx::exp2(fmaf(x, e.factor, -e.offset[at.row()]));
       sum[at.row()] = at.slot() == 0 ? x : sum[at.row()] + x;
     });

@@ -145,6 +145,7 @@ class Forward {
     for (;; ++step) {
       start_both_products();
       const bool next_has_come = keys_.next().is_full() & values_.next().is_full();
+      const PerRow<float> limits = softmax_.quick_limits();
 
       wait_for</*kStillRunning=*/1>(s_);
       hooks_.apply(s_, blocks_[step], bias());
@@ -163,7 +164,7 @@ class Forward {
       softmax_.template try_quickly<kEarlyColumns, kKeys>(s_, exponent);
       keep_weights();
       pin(weights_);
-      if (self_.any_in_warpgroup(!softmax_.quick_is_good())) [[unlikely]]
+      if (self_.any_in_warpgroup(!softmax_.quick_is_good(limits))) [[unlikely]]
         return false;
       softmax_.accept_quick();
       release_keys(step);

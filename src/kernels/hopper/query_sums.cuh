@@ -6,9 +6,10 @@
 // warpgroup's share of a block, 64 of its columns or else 64 of its rows, and its staging slot goes
 // round three hands:
 //
-//   admit    says where the piece goes, fetches the sum if the turn is the last, and awaits the
-//   turn deliver  (the consumer) stages the piece, or on the last turn writes the result send adds
-//   the staged piece to the sum, and passes the turn on
+// - `admit` says where the piece goes, fetches the sum if the turn is the last, and awaits the
+// turn.
+// - The consumer stages the piece, or on the last turn writes the result.
+// - `send` adds the staged piece to the sum, and passes the turn on.
 #pragma once
 
 #include "kernels/hopper/key_tile_producer.cuh"
@@ -116,11 +117,20 @@ class Admission {
 
   TILEWISE_DEVICE void admit_tile(const KeyTile& tile) {
     const i64 first_row = statistics_row(p_, tile);
+    const QuerySumPlaces& places = p_.query_sum_places;
+    const u32 first_sum =
+        places.by_keys
+            ? QuerySumPlaces::begin_by_keys(tile.sequence.queries.begin, tile.sequence.keys.begin,
+                                            kSpec.block_queries, kSpec.tile_keys())
+            : first_row / kSpec.block_queries;
 #pragma unroll 1
     for (Steps step = steps_of<kSpec>(tile); !step.done(); step.advance()) {
       const int head = tile.head(step);
       const int query = block_of<kSpec>(tile, step).begin;
-      admit_step(tile, head, query, first_row + head * p_.statistics.rows_per_head + query);
+      const u64 row = first_row + head * p_.statistics.rows_per_head + query;
+      const u64 sum = head * places.blocks_per_head + first_sum + query / kSpec.block_queries;
+      admit_step(tile, head, query, p_.query_sums.turns + row / kWarpRows,
+                 reinterpret_cast<Staged*>(p_.query_sums.sums) + sum * kSpec.kWarpgroups);
       parity_ ^= 1;
     }
   }
@@ -133,18 +143,17 @@ class Admission {
   }
 
  private:
-  TILEWISE_DEVICE void admit_step(const KeyTile& tile, int head, int query, u64 row) {
+  TILEWISE_DEVICE void admit_step(const KeyTile& tile, int head, int query, int* turns,
+                                  Staged* sums) {
     const Turn turn =
         kSpec.variant.masks
             ? tile.listed_turn(p_.ranks, query, kSpec.block_queries, kSpec.tile_keys())
             : tile.query_turn(query, kSpec.block_queries, kSpec.tile_keys());
-    int* const turns = p_.query_sums.turns + row / kWarpRows;
     if (turn.last && !turn.first()) ptx::wait_until_equal(turns, turn.rank);
 #pragma unroll 1
     for (int group = 0; group < kSpec.kWarpgroups; ++group) {
       Slot& slot = free_slot(group);
-      slot.sum =
-          reinterpret_cast<Staged*>(p_.query_sums.sums) + row / kSpec.block_queries * 2 + group;
+      slot.sum = sums + group;
       slot.turns = turns;
       slot.turn = turn;
       if (turn.last) slot.destination = destination(tile, head, query, group);

@@ -10,7 +10,6 @@ namespace tilewise::ptx {
 enum class Keep : u64 {
   kBriefly = 0x12f0000000000000,
   kNormally = 0x1000000000000000,
-  kLong = 0x14f0000000000000,
 };
 
 TILEWISE_DEVICE void prefetch_map(const TensorMap& map) {

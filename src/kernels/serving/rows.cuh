@@ -87,7 +87,7 @@ TILEWISE_DEVICE NarrowFragment<kColumns> weigh(OnlineSoftmax<kType>& softmax, Fr
     Fragment<kColumns> quick = s;
     softmax.template try_quickly<0, kColumns>(quick, softmax.quick_exponent());
     const NarrowFragment<kColumns> weights = quick.template narrow<kType>();
-    if (!warp_any(!softmax.quick_is_good())) [[likely]] {
+    if (!warp_any(!softmax.quick_is_good(softmax.quick_limits()))) [[likely]] {
       softmax.accept_quick();
       return weights;
     }

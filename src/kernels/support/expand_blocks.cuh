@@ -13,22 +13,24 @@ __global__ void __launch_bounds__(kMaskThreads, 1)
   const Grid<BlockState>& states = p.states;
   const i64 job = ptx::warp_in_grid();
   if (job >= states.sharing.parts() * states.rows) return;
-  const auto [batch, head, row] = grid_row(states, job);
+  const auto at = grid_row(states, job);
 
-  if (const LayoutFault fault = p.rule.fault(batch, head, row, ptx::lane(), kWarpThreads)) {
-    report_one_of_many(p.report, fault, batch);
+  if (const LayoutFault fault =
+          p.rule.fault(at.batch, at.head, at.row, ptx::lane(), kWarpThreads)) {
+    report_one_of_many(p.report, fault, at.batch);
   }
-  BlockState* const own = states.row(batch, head, row);
+  BlockState* const own = states.row(at.batch, at.head, at.row);
   for (int block = ptx::lane(); block < states.columns; block += kWarpThreads)
     own[block] = BlockState::kHidden;
-  const BlockState rising[] = {BlockState::kPartial, BlockState::kFull};
-  for (const BlockState wanted : rising) {
+  const auto mark_all = [&](BlockState wanted) {
     __syncwarp();
     const auto mark = [&](int block, BlockState state) {
       if (state == wanted) own[block] = state;
     };
-    p.rule.for_each_block(batch, head, row, mark, ptx::lane(), kWarpThreads);
-  }
+    p.rule.for_each_block(at.batch, at.head, at.row, mark, ptx::lane(), kWarpThreads);
+  };
+  mark_all(BlockState::kPartial);
+  mark_all(BlockState::kFull);
 }
 
 }  // namespace tilewise::support

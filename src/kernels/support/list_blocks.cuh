@@ -48,8 +48,9 @@ TILEWISE_DEVICE void write_list(const Grid<unsigned char>& cells, const BlockLis
   } else {
     partial = pick(0, [](Coverage found) { return found.any && !found.all; });
     count = pick(partial, [](Coverage found) { return found.all; });
-    if (count == 0) {  // As in rules/query_tile.h: one block from past the end.
-      entries[0] = kMaxTokens;
+    if (count == 0) {  // As in rules/query_tile.h, a tile takes at least one step.
+      constexpr int kPastEveryKey = kMaxTokens;
+      entries[0] = kPastEveryKey;
       partial = count = 1;
     }
   }

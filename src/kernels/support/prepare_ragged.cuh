@@ -17,7 +17,7 @@ TILEWISE_DEVICE bool check_layouts(const RaggedParameters& p, bool report) {
   __shared__ int first;
   if (threadIdx.x == 0) first = p.batch;
   __syncthreads();
-  const int lanes = report && keys.paged() ? greater(kRaggedThreads / p.batch, 1) : 1;
+  const int lanes = report && keys.paged() ? greater(kRaggedThreads / greater(p.batch, 1), 1) : 1;
   for (i64 i = threadIdx.x; i < i64{p.batch} * lanes; i += kRaggedThreads) {
     const int sequence = quotient(i, lanes);
     if (queries.size_fault(sequence) ||
