@@ -43,6 +43,7 @@ RETURNS(int, __clz);
 RETURNS(int, __ffs);
 RETURNS(int, __popc);
 RETURNS(int, __syncthreads_or);
+RETURNS(unsigned, __activemask);
 RETURNS(unsigned, __ballot_sync);
 RETURNS(unsigned, __byte_perm);
 RETURNS(unsigned, __float_as_uint);

@@ -4,6 +4,7 @@
 #include "kernels/common/bias_tile.cuh"
 #include "kernels/common/tickets.cuh"
 #include "kernels/hopper/roles.cuh"
+#include "kernels/hopper/source.cuh"
 
 namespace tilewise::hopper {
 
