@@ -3,6 +3,9 @@ target_link_libraries(tilewise PRIVATE OpenMP::OpenMP_CXX)
 
 file(GLOB cpu_sources CONFIGURE_DEPENDS *.cpp)
 target_sources(tilewise PRIVATE ${cpu_sources})
+# Exceptions are masked during a call. Knowing that, the compiler can vectorise loops that branch.
+set_source_files_properties(${cpu_sources} TARGET_DIRECTORY tilewise PROPERTIES
+  COMPILE_OPTIONS -fno-trapping-math)
 
 # Micro-kernels are optimised in every build type, so that what they share with the rest of the
 # library is inlined and no copy of it needs their instructions. They fuse only where they say so.

@@ -21,6 +21,7 @@ struct ForwardPanel : Panel<Real> {
   SoftmaxLanes<Real> softmax;
   Matrix<Real> q, qv;
   Matrix<Real> o;
+  bool has_output;  // Until then, o may hold anything.
 };
 
 template <class Real>
@@ -70,7 +71,7 @@ class ForwardWorker {
       panel.q.stride = panel.qv.stride = panel.o.stride = kPanelRows;
       pack_columns(engine_, queries_of(panel), staging_, panel.q);
       if (problem_.qv) pack_columns(engine_, qv_of(panel), staging_, panel.qv);
-      clear(panel.o, round_up(problem_.value_dim, kMaxLanes));
+      panel.has_output = false;
     }
 
     for (int block = 0; block < tile.blocks(engine_.key_block).count; ++block) {
@@ -86,6 +87,7 @@ class ForwardWorker {
     }
 
     for (auto& panel : panels) {
+      if (!panel.has_output) clear(panel.o, problem_.value_dim);
       engine_.transpose(panel.o, problem_.value_dim, panel.rows.count, staging_);
       writer_.write(panel.group, panel.rows, task.split, panel.softmax, staging_);
     }
@@ -136,7 +138,7 @@ class ForwardWorker {
                         .rows = problem_.value_dim,
                         .columns = tile.queries - piece.lane,
                         .depth = engine_.words(piece.keys.size()),
-                        .accumulate = true,
+                        .accumulate = std::exchange(panel.has_output, true),
                         .rescale = piece.lane == 0 ? panel.softmax.rescale : nullptr,
                         .upcoming = prefetcher_.upcoming()});
     });

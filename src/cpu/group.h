@@ -86,12 +86,14 @@ struct Group {
   // Calls visit(index in the range, token in the sequence, query head).
   template <class Visit>
   void for_each_row(RowRange range, Visit visit) const {
+    const int begin = first_head;  // Copies, which no store of `visit` can alias.
+    const int end = first_head + heads;
     auto token = static_cast<int>(range.first / heads);
-    auto head = static_cast<int>(range.first % heads);
+    auto head = static_cast<int>(begin + range.first % heads);
     for (int i = 0; i < range.count; ++i) {
-      visit(i, token, first_head + head);
-      if (++head == heads) {
-        head = 0;
+      visit(i, token, head);
+      if (++head == end) {
+        head = begin;
         ++token;
       }
     }
@@ -140,8 +142,12 @@ inline bool reads_in_place(const View& view, int dim) {
 class RowFinder {
  public:
   Rows queries(const View& view, int dim, const Group& group, RowRange range) {
-    group.for_each_row(range, [&, view, first = group.queries.begin](int i, int token, int head) {
-      starts_[i] = address(view, group.sequence, first + token, head);
+    char* const origin = address(view, group.sequence, group.queries.begin, 0);
+    const i64 size = view ? size_of(view.dtype) : 0;
+    const i64 token_step = view.token_stride * size;
+    const i64 head_step = view.head_stride * size;
+    group.for_each_row(range, [=, this](int i, int token, int head) {
+      starts_[i] = origin + token * token_step + head * head_step;
     });
     return {starts_.data(), range.count, dim, view.dim_stride, view.dtype};
   }

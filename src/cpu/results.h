@@ -75,24 +75,24 @@ class ResultWriter {
   }
 
   void finish(const Group& group, RowRange rows, Matrix<Real> outputs) {
-    const auto keep_scale = static_cast<Real>(problem_.dropout.keep_scale);
-    group.for_each_row(rows, [&](int i, int token, int head) {
-      RowPartial<Real> partial = partials_[i];
-      if (problem_.sinks) {
-        const auto sink = static_cast<Real>(read_head_value(problem_.sinks, 0, head));
-        factors_[i] *= partial.merge(RowPartial<Real>::sink(sink)).own;
-      }
-      factors_[i] *= partial.normalizer() * keep_scale;
-      if (problem_.v_descale) {
+    if (problem_.sinks || problem_.v_descale) {
+      group.for_each_row(rows, [&](int i, int /*token*/, int head) {
         factors_[i] *= static_cast<Real>(
             descale(problem_.v_descale, group.sequence, head / problem_.group_size()));
-      }
-      if (problem_.lse || problem_.lse_residual) {
-        const LogSumExp<Real> lse = partial.log_sum_exp();
+        if (!problem_.sinks) return;
+        const auto sink = static_cast<Real>(read_head_value(problem_.sinks, 0, head));
+        factors_[i] *= partials_[i].merge(RowPartial<Real>::sink(sink)).own;
+      });
+    }
+    const auto keep_scale = static_cast<Real>(problem_.dropout.keep_scale);
+    for (int i = 0; i < rows.count; ++i) factors_[i] *= partials_[i].normalizer() * keep_scale;
+    if (problem_.lse || problem_.lse_residual) {
+      group.for_each_row(rows, [&](int i, int token, int head) {
+        const LogSumExp<Real> lse = partials_[i].log_sum_exp();
         write_statistic(problem_.lse, group, token, head, lse.rounded);
         write_statistic(problem_.lse_residual, group, token, head, lse.residual);
-      }
-    });
+      });
+    }
     engine_.store_rows(outputs, factors_.data(),
                        finder_.queries(problem_.out, problem_.value_dim, group, rows));
   }
