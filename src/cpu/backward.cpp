@@ -31,6 +31,7 @@ template <class Real>
 struct KeySums {
   int rows;
   Matrix<Real> k, v;
+  bool is_shared = false;  // Among threads.
 
   KeySums(const Problem& problem, const Engine<Real>& engine, Scratch& scratch, const Group& group)
       : rows(engine.padded(group.keys.length)),
@@ -199,19 +200,27 @@ class BackwardWorker {
   void add_products(BackwardPanel<Real>& panel, Piece piece, int row, const KeySums<Real>& sums) {
     const auto [keys, lane] = piece;
     const int queries = engine_.padded(panel.rows.count) - lane;
-    const int word = lane / engine_.per_word;
-    const int dim = problem_.head_dim;
-    const auto add = [&](LeftOperand<Real> a, Matrix<Real> b, Matrix<Real> c, int rows, int columns,
-                         int depth) {
-      engine_.multiply({a, b, c, rows, columns, engine_.words(depth), /*accumulate=*/true,
-                        /*rescale=*/nullptr, prefetcher_.upcoming()});
+    const auto add_to_keys = [&](LeftOperand<Real> a, Matrix<Real> b, Matrix<Real> c, int dim) {
+      engine_.multiply({.a = a,
+                        .b = b.from(lane / engine_.per_word),
+                        .c = c.from(keys.begin),
+                        .rows = keys.size(),
+                        .columns = dim,
+                        .depth = engine_.words(queries),
+                        .accumulate = true,
+                        .upcoming = prefetcher_.upcoming(),
+                        .is_c_far = sums.is_shared});
     };
-    add(gradients_.weights(row, lane), panel.grad_out_rows.from(word), sums.v.from(keys.begin),
-        keys.size(), problem_.value_dim, queries);
-    add(gradients_.grad_scores(row, lane), panel.q_rows.from(word), sums.k.from(keys.begin),
-        keys.size(), dim, queries);
-    add(gradients_.k().transposed_from(keys.begin), gradients_.grad_scores_right(row, lane),
-        panel.grad_q.from(0, lane), dim, queries, keys.size());
+    add_to_keys(gradients_.weights(row, lane), panel.grad_out_rows, sums.v, problem_.value_dim);
+    add_to_keys(gradients_.grad_scores(row, lane), panel.q_rows, sums.k, problem_.head_dim);
+    engine_.multiply({.a = gradients_.k().transposed_from(keys.begin),
+                      .b = gradients_.grad_scores_right(row, lane),
+                      .c = panel.grad_q.from(0, lane),
+                      .rows = problem_.head_dim,
+                      .columns = queries,
+                      .depth = engine_.words(keys.size()),
+                      .accumulate = true,
+                      .upcoming = prefetcher_.upcoming()});
   }
 
   void start(BackwardPanel<Real>& panel, const Group& group, RowRange range) {
@@ -317,6 +326,7 @@ void run_backward(const BackwardProblem& problem, const Engine<Real>& engine) {
   std::vector<SharedGroup<Real>> shared;
   for (const BackwardTask& task : schedule.shared_groups()) {
     shared.push_back({{problem, engine, scratch, task.group}, std::vector<Progress>(task.tiles)});
+    shared.back().sums.is_shared = true;
   }
   for (const auto& [data, elements] : problem.captured_gradients) {
     std::fill_n(static_cast<Real*>(data), elements, Real{0});

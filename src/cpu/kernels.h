@@ -73,6 +73,7 @@ struct Product {
   bool accumulate = false;
   const Real* rescale = nullptr;  // Null: ones.
   Upcoming* upcoming = nullptr;
+  bool is_c_far = false;  // It may be in another core's cache, so it is fetched early.
 };
 
 // Element [key][query] times `scale` is that pair's score.

@@ -11,7 +11,7 @@ namespace tilewise::cpu {
 namespace {
 
 constexpr int kMaxPanels = 16;
-constexpr int kTasksPerThread = 4;  // At least, so that the last ones end close together.
+constexpr int kTasksPerThread = 2;  // At least, so that the last ones end close together.
 constexpr int kMaxSplits = 32;
 
 i64 second_level_cache_bytes() {

@@ -14,7 +14,30 @@ template <class Unit>
 struct AmxPairs : Bfloat16Pairs<AmxPairs<Unit>> {
   // Rescaling the output is a pass of its own here, so it waits until a weight would pass e^4.
   static constexpr float kMaxSlack = 4;
+
+  // The bfloat16 vector instructions are slow on these processors, so weights are rounded as
+  // integers. A NaN that this loses still reaches the output through the exact sum.
+  using Vec = VectorOf<float, 16>::Type;
+  static Vec weights_to_words(const Vec* rows, Vec& rounded_sum) {
+    using Bits = VectorOf<u32, 16>::Type;
+    const Bits even = (__builtin_bit_cast(Bits, rows[0]) + 0x8000) & 0xffff0000;
+    const Bits odd = (__builtin_bit_cast(Bits, rows[1]) + 0x8000) & 0xffff0000;
+    rounded_sum += __builtin_bit_cast(Vec, even) + __builtin_bit_cast(Vec, odd);
+    return __builtin_bit_cast(Vec, even >> 16 | odd);
+  }
 };
+
+template <class Unit>
+TILEWISE_INLINE void fetch_next_tiles(const Product<float>& product, int row, int column) {
+  constexpr int kSide = 2 * kTileSide;
+  const bool ends_row = product.columns - column <= kSide;
+  if (ends_row && product.rows - row <= kSide) return;
+  const auto next = ends_row ? product.c.from(row + kSide) : product.c.from(row, column + kSide);
+  for (int i = 0; i < kSide; ++i) {
+    AmxPairs<Unit>::prefetch_to_write(next[i]);
+    AmxPairs<Unit>::prefetch_to_write(next[i] + kTileSide);
+  }
+}
 
 // Up to 2 x 2 tiles of C in registers 0 to 3, with A in 4 and 5, and B in 6 and 7.
 template <class Unit, int kRows, int kColumns>
@@ -29,6 +52,7 @@ TILEWISE_INLINE void multiply_tiles(const Product<float>& product, int row, int 
     }
   };
   if (product.accumulate) {
+    if (product.is_c_far) fetch_next_tiles<Unit>(product, row, column);
     for_each_tile([]<class T>(T, auto c) { Unit::template load<T::value>(c.data, c.stride); });
   } else {
     for_each_tile([]<class T>(T, auto) { Unit::template zero<T::value>(); });

@@ -31,9 +31,11 @@ struct Bfloat16Pairs : Avx512Floats<V> {
     return V::template as<Vec>(_mm512_permutexvar_epi16(V::template as<__m512i>(kZip), halves));
   }
 
-  static Vec add_words(Vec sum, Vec words) {
+  static Vec weights_to_words(const Vec* rows, Vec& rounded_sum) {
     constexpr u32 kTwoOnes = 0x3f803f80;
-    return multiply_add(words, V::template as<Vec>(Bits{} + kTwoOnes), sum);
+    const Vec words = words_across(rows);
+    rounded_sum = multiply_add(words, V::template as<Vec>(Bits{} + kTwoOnes), rounded_sum);
+    return words;
   }
 
   static void store_along(float* row, int column, Vec x) {

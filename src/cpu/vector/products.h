@@ -25,6 +25,14 @@ TILEWISE_INLINE void fetch_some(Upcoming* upcoming) {
 template <class V, int kRows, int kVectors>
 TILEWISE_INLINE void multiply_tile(const Product<typename V::Real>& product, int row, int column) {
   fetch_some<V>(product.upcoming);
+  if (product.is_c_far) {
+    TILEWISE_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      TILEWISE_UNROLL
+      for (int j = 0; j < kVectors; ++j)
+        V::prefetch_to_write(product.c[row + i] + column + j * V::kLanes);
+    }
+  }
   typename V::Vec sums[kRows][kVectors] = {};
   const auto [a_data, a_row_stride, a_depth_stride] = product.a;
   const auto* a = a_data + row * a_row_stride;

@@ -78,88 +78,119 @@ class DropoutLanes {
   Bits queries_ = {};
 };
 
-// Calls visit(weigh), where weigh(x) = exp((x scale - reference) - residual).
+// Calls visit(weigh), where weigh(j, x) = exp((x scale - references[j]) - residual).
 //
 // The score is rounded before anything is subtracted from it, in the forward and the backward
 // alike: fusing the two leaves a residue that overflows the exponential when scores are huge.
 // Beside a modest reference that residue is a few millionths, which a bfloat16 weight cannot show.
-template <class V, class Visit>
-TILEWISE_INLINE void with_weigher(typename V::Real scale, typename V::Vec reference,
+template <class V, std::size_t kVectors, class Visit>
+TILEWISE_INLINE void with_weigher(typename V::Real scale,
+                                  const typename V::Vec (&references)[kVectors],
                                   typename V::Vec residual, Visit visit) {
   using Vec = typename V::Vec;
   if constexpr (V::kPerWord > 1) {
-    if (scale < 0x1p64F && V::all_below(V::max(-reference, reference), 32)) {
+    bool is_modest = scale < 0x1p64F;
+    Vec shifts[kVectors];
+    TILEWISE_UNROLL
+    for (std::size_t j = 0; j < kVectors; ++j) {
+      is_modest = is_modest && V::all_below(V::max(-references[j], references[j]), 32);
+      shifts[j] = (references[j] + residual) * -std::numbers::log2e_v<float>;
+    }
+    if (is_modest) {
       const Vec factor = V::splat(scale * std::numbers::log2e_v<float>);
-      const Vec shift = (reference + residual) * -std::numbers::log2e_v<float>;
-      return visit([=](Vec x) { return exp2<V, Accuracy::kCoarse>(V::fma(x, factor, shift)); });
+      return visit(
+          [&](int j, Vec x) { return exp2<V, Accuracy::kCoarse>(V::fma(x, factor, shifts[j])); });
     }
   }
-  visit([=](Vec x) { return exp<V>((x * scale - reference) - residual); });
+  visit([&](int j, Vec x) { return exp<V>((x * scale - references[j]) - residual); });
 }
 
-// NaN is passed over here, and reaches the sum by itself.
-template <class V>
-TILEWISE_INLINE typename V::Vec column_max(Matrix<typename V::Real> values, int keys) {
-  const auto lowest = V::splat(-V::kInfinity);
-  typename V::Vec tops[4] = {lowest, lowest, lowest, lowest};
-  int key = 0;
-  for (; key + 4 <= keys; key += 4) {
+// m' = max(m, rowmax S), and what that asks of the sums so far. Gives the references for the
+// weights. NaN is passed over here, and reaches the sum by itself. The scale is positive.
+template <class V, int kVectors>
+TILEWISE_INLINE void raise_maxima(const ScoreTile<typename V::Real>& tile,
+                                  SoftmaxLanes<typename V::Real>& lanes, int first_lane,
+                                  typename V::Vec (&references)[kVectors]) {
+  using Vec = typename V::Vec;
+  Vec tops[kVectors];
+  TILEWISE_UNROLL
+  for (Vec& top : tops) top = V::splat(-V::kInfinity);
+  const auto values = tile.values.from(0, first_lane);
+  for (int key = 0; key < tile.keys; ++key) {
     TILEWISE_UNROLL
-    for (int i = 0; i < 4; ++i) tops[i] = V::max(V::load(values[key + i]), tops[i]);
+    for (int j = 0; j < kVectors; ++j)
+      tops[j] = V::max(V::load(values[key] + j * V::kLanes), tops[j]);
   }
-  for (; key < keys; ++key) tops[0] = V::max(V::load(values[key]), tops[0]);
-  return V::max(V::max(tops[0], tops[1]), V::max(tops[2], tops[3]));
+  TILEWISE_UNROLL
+  for (int j = 0; j < kVectors; ++j) {
+    const int lane = first_lane + j * V::kLanes;
+    const Vec old_max = V::load(lanes.max + lane);
+    const Vec tile_max = tops[j] * tile.scale;
+    const Vec new_max = tile_max > old_max + V::kMaxSlack ? tile_max : old_max;
+    references[j] = new_max == -V::kInfinity ? Vec{} : new_max;
+    V::store(lanes.max + lane, new_max);
+    V::store(lanes.rescale + lane, exp<V>(old_max - references[j]));
+  }
 }
 
-// m' = max(m, rowmax S);  P = exp(S - m');  l' = exp(m - m') l + rowsum P.  The scale is positive.
-template <class V>
-TILEWISE_INLINE void softmax_column(const ScoreTile<typename V::Real>& tile,
-                                    const DropoutTile& dropout_tile,
-                                    SoftmaxLanes<typename V::Real>& lanes, int lane) {
+// P = exp(S - m');  l' = exp(m - m') l + rowsum P.  Several vectors of lanes go side by side, so
+// that the tile is read in the order that it lies in.
+template <class V, int kVectors>
+TILEWISE_INLINE void softmax_columns(const ScoreTile<typename V::Real>& tile,
+                                     const DropoutTile& dropout_tile,
+                                     SoftmaxLanes<typename V::Real>& lanes, int first_lane) {
   using Vec = typename V::Vec;
   const int keys = tile.keys;
-  const auto values = tile.values.from(0, lane);
-  const DropoutLanes<V> dropout(dropout_tile, lane);
-  const Vec old_max = V::load(lanes.max + lane);
-  const Vec tile_max = column_max<V>(values, keys) * tile.scale;
-  const Vec new_max = tile_max > old_max + V::kMaxSlack ? tile_max : old_max;
-  const Vec reference = new_max == -V::kInfinity ? Vec{} : new_max;
+  const auto values = tile.values.from(0, first_lane);
+  const DropoutLanes<V> dropout(dropout_tile, first_lane);
+  Vec references[kVectors];
+  raise_maxima<V>(tile, lanes, first_lane, references);
 
-  Vec sum = {};
-  Vec rounded_sum = {};
-  with_weigher<V>(tile.scale, reference, Vec{}, [&](auto weigh) TILEWISE_INLINE_LAMBDA {
+  Vec sums[kVectors] = {};
+  Vec rounded_sums[kVectors] = {};
+  with_weigher<V>(tile.scale, references, Vec{}, [&](auto weigh) TILEWISE_INLINE_LAMBDA {
     for (int key = 0; key < keys; key += V::kPerWord) {
-      Vec weights[V::kPerWord];
       TILEWISE_UNROLL
-      for (int i = 0; i < V::kPerWord; ++i) {
-        weights[i] = weigh(V::load(values[key + i]));
-        sum += weights[i];
-      }
-      Vec words = V::words_across(weights);
-      rounded_sum = V::add_words(rounded_sum, words);
-      if (dropout) [[unlikely]] {
+      for (int j = 0; j < kVectors; ++j) {
+        Vec weights[V::kPerWord];
         TILEWISE_UNROLL
-        for (int i = 0; i < V::kPerWord; ++i) weights[i] = dropout.apply(key + i, weights[i]);
-        words = V::words_across(weights);
+        for (int i = 0; i < V::kPerWord; ++i) {
+          weights[i] = weigh(j, V::load(values[key + i] + j * V::kLanes));
+          sums[j] += weights[i];
+        }
+        Vec words = V::weights_to_words(weights, rounded_sums[j]);
+        if (kVectors == 1 && dropout) [[unlikely]] {
+          Vec unused = {};
+          TILEWISE_UNROLL
+          for (int i = 0; i < V::kPerWord; ++i) weights[i] = dropout.apply(key + i, weights[i]);
+          words = V::weights_to_words(weights, unused);
+        }
+        V::store(values[key] + j * V::kLanes, words);
       }
-      V::store(values[key], words);
     }
   });
 
-  const Vec rescale = exp<V>(old_max - reference);
-  V::store(lanes.max + lane, new_max);
-  V::store(lanes.rescale + lane, rescale);
-  V::store(lanes.sum + lane, V::fma(V::load(lanes.sum + lane), rescale, sum));
-  V::store(lanes.rounded_sum + lane,
-           V::fma(V::load(lanes.rounded_sum + lane), rescale, rounded_sum));
+  TILEWISE_UNROLL
+  for (int j = 0; j < kVectors; ++j) {
+    const int lane = first_lane + j * V::kLanes;
+    const Vec rescale = V::load(lanes.rescale + lane);
+    const Vec rounded_sum = V::kPerWord > 1 ? rounded_sums[j] : sums[j];
+    V::store(lanes.sum + lane, V::fma(V::load(lanes.sum + lane), rescale, sums[j]));
+    V::store(lanes.rounded_sum + lane,
+             V::fma(V::load(lanes.rounded_sum + lane), rescale, rounded_sum));
+  }
 }
 
+// Dropout needs the registers, so it takes one vector at a time.
 template <class V>
 void softmax(const ScoreTile<typename V::Real>& tile, const DropoutTile& dropout,
              SoftmaxLanes<typename V::Real>& lanes) {
-  for (int lane = 0; lane < tile.queries; lane += V::kLanes) {
-    softmax_column<V>(tile, dropout, lanes, lane);
+  constexpr int kWide = V::kTileVectors * V::kLanes;
+  int lane = 0;
+  for (; !dropout.rule && lane + kWide <= tile.queries; lane += kWide) {
+    softmax_columns<V, V::kTileVectors>(tile, dropout, lanes, lane);
   }
+  for (; lane < tile.queries; lane += V::kLanes) softmax_columns<V, 1>(tile, dropout, lanes, lane);
 }
 
 // delta comes from dO . O, whose rounding errors are not those of dP. Over few keys they do not
@@ -175,7 +206,7 @@ TILEWISE_INLINE typename V::Vec refined_delta(const GradientTile<typename V::Rea
   Vec missing = V::splat(1);
   Vec excess = -V::load(tile.lanes->grad_lse + lane);
   for (int key = 0; key < tile.scores.keys; ++key) {
-    const Vec weight = weigh(V::load(tile.scores.values[key] + lane));
+    const Vec weight = weigh(0, V::load(tile.scores.values[key] + lane));
     Vec grad_weight = V::load(tile.grad_weights[key] + lane);
     if (dropout) grad_weight = dropout.apply(key, grad_weight * keep_scale);
     missing -= weight;
@@ -193,7 +224,7 @@ void gradients(const GradientTile<typename V::Real>& given, const DropoutTile& d
   const Vec keep_scale = V::splat(static_cast<typename V::Real>(dropout_tile.rule.keep_scale));
   for (int lane = 0; lane < tile.scores.queries; lane += V::kLanes) {
     const DropoutLanes<V> dropout(dropout_tile, lane);
-    const Vec lse = V::load(tile.lanes->lse + lane);
+    const Vec lse[] = {V::load(tile.lanes->lse + lane)};
     const Vec residual = V::load(tile.lanes->lse_residual + lane);
     with_weigher<V>(tile.scores.scale, lse, residual, [&](auto weigh) TILEWISE_INLINE_LAMBDA {
       const Vec delta = tile.refines_delta
@@ -204,7 +235,7 @@ void gradients(const GradientTile<typename V::Real>& given, const DropoutTile& d
         TILEWISE_UNROLL
         for (int i = 0; i < V::kPerWord; ++i) {
           const int key = first + i;
-          const Vec weight = weigh(V::load(scores[key] + lane));
+          const Vec weight = weigh(0, V::load(scores[key] + lane));
           Vec kept = weight;
           Vec grad_weight = V::load(tile.grad_weights[key] + lane);
           if (dropout) [[unlikely]] {

@@ -60,6 +60,7 @@ struct Vectors {
   }
   // Into the second-level cache.
   TILEWISE_INLINE static void prefetch(const char* line) { __builtin_prefetch(line, 0, 2); }
+  TILEWISE_INLINE static void prefetch_to_write(const Real* line) { __builtin_prefetch(line, 1); }
   template <class To, class From>
   TILEWISE_INLINE static To as(From x) {
     return __builtin_bit_cast(To, x);
@@ -100,7 +101,10 @@ struct Vectors {
   // The operand format. Products, the softmax and the gradients handle words only through these.
   TILEWISE_INLINE static Vec multiply_add(Vec a, Vec b, Vec c) { return V::fma(a, b, c); }
   TILEWISE_INLINE static Vec words_across(const Vec* rows) { return rows[0]; }
-  TILEWISE_INLINE static Vec add_words(Vec sum, Vec words) { return sum + words; }
+  // Where a word is narrower than its weights, this also adds what it holds to `rounded_sum`.
+  TILEWISE_INLINE static Vec weights_to_words(const Vec* rows, Vec& /*rounded_sum*/) {
+    return rows[0];
+  }
   TILEWISE_INLINE static void store_along(Real* row, int column, Vec x) { store(row + column, x); }
 
   TILEWISE_INLINE static Bits widen(Halves x) { return __builtin_convertvector(x, Bits); }
