@@ -20,10 +20,14 @@ Kernels kernels_for(const Problem& problem) {
     return Kernels::kForward;
   }
   const Layout& queries = problem.queries;
-  if (queries.tokens <= kFewQueries || problem.key_dtype != problem.dtype || problem.qv ||
-      problem.head_dim > kMaxHeadDim) {
+  if (problem.key_dtype != problem.dtype || problem.qv || problem.head_dim > kMaxHeadDim)
     return Kernels::kDecode;
-  }
+  // Self-attention has no cache to stream, and its short batches should compile nothing new.
+  const bool self_attention =
+      queries.packed() == problem.keys.packed() && queries.tokens == problem.keys.tokens;
+  if (self_attention && !problem.batch_invariant && problem.key_splits == 0)
+    return Kernels::kForward;
+  if (queries.tokens <= kFewQueries) return Kernels::kDecode;
   if (problem.batch_invariant) return queries.ragged() ? Kernels::kBoth : Kernels::kForward;
   if (!queries.packed()) return Kernels::kForward;
   if (queries.tokens - kFewQueries < problem.batch) return Kernels::kDecode;
