@@ -33,7 +33,7 @@ def attend(
     if options.dropout_p or options.dropout_seed is not None:
         options = _routing.with_dropout_state(options, q)
     if torch.are_deterministic_algorithms_enabled() and torch.is_grad_enabled():
-        masks = _with_ordered_gradients(masks, q, k)
+        masks = _with_ordered_gradients(masks, q, k, options.heads_first)
     settings = (*options, *masks[:-1], *masks.captured)
     route = DISPATCHER if is_compiling() else LIBRARY.route((q, k, v), settings)
     if route == DIRECT:
@@ -46,7 +46,7 @@ def attend(
     return out, lse
 
 
-def _with_ordered_gradients(masks: Masks, q: Tensor, k: Tensor) -> Masks:
+def _with_ordered_gradients(masks: Masks, q: Tensor, k: Tensor, heads_first: bool) -> Masks:
     """The kernels add up a gradient that several scores share in no fixed order."""
     if any(x.requires_grad for x in masks.captured):
         message = (
@@ -56,10 +56,12 @@ def _with_ordered_gradients(masks: Masks, q: Tensor, k: Tensor) -> Masks:
         if not torch.is_deterministic_algorithms_warn_only_enabled():
             raise RuntimeError(message)
         warnings.warn(message, stacklevel=2)
-    if masks.bias is None or not masks.bias.requires_grad:
+    if masks.bias is None or not masks.bias.requires_grad or q.is_cpu:  # A CPU keeps one order.
         return masks
     # Each score then has its own element, and autograd adds them up.
-    return masks._replace(bias=masks.bias.expand(*q.shape[:-3], q.size(-2), q.size(-3), k.size(-3)))
+    heads, tokens = (-3, -2) if heads_first else (-2, -3)
+    scores = (*q.shape[:-3], q.size(heads), q.size(tokens), k.size(tokens))
+    return masks._replace(bias=masks.bias.expand(scores))
 
 
 def gradients(
