@@ -6,8 +6,7 @@
 
 #include "call.h"
 #include "cpu/cpu.h"
-#include "cuda/driver.h"
-#include "cuda/runtime.h"
+#include "cuda/backend.h"
 #include "functions.h"
 #include "library.h"
 #include "tilewise/attention.h"
@@ -53,11 +52,6 @@ void let_signals_interrupt() {
   });
 }
 
-void wait_for_default_stream(int device) {
-  const cuda::DeviceScope scope(device);
-  cuda::check(cuda::driver().stream_synchronize(nullptr), "wait for the default stream");
-}
-
 nb::dict facts_by_topic() {
   nb::dict facts;
   for (const Fact& fact : describe_system()) facts[fact.topic.c_str()] = fact.text.c_str();
@@ -87,7 +81,7 @@ void define(nb::module_& module) {
   module.attr("DISPATCHER") = static_cast<int>(Route::kDispatcher);
 
   module.def("version", version).def("describe_system", facts_by_topic);
-  module.def("wait_for_default_stream", wait_for_default_stream,
+  module.def("wait_for_default_stream", cuda::wait_for_default_stream,
              nb::call_guard<nb::gil_scoped_release>());
   module.def("check_device_errors", check_device_errors,
              "Raise the ValueError for bad indices that a finished GPU call has found.");

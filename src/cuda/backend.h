@@ -15,6 +15,9 @@ void backward(const BackwardProblem& problem, const Resources& resources);
 
 void merge(const MergeProblem& problem, const Resources& resources);
 
+// For callers whose arrays name no stream.
+void wait_for_default_stream(int device);
+
 // Throws the fault that a finished kernel has reported, if any. Never starts CUDA.
 void throw_reported_fault();
 

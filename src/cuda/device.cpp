@@ -3,6 +3,7 @@
 #include <atomic>
 #include <vector>
 
+#include "cuda/backend.h"
 #include "cuda/driver.h"
 #include "cuda/runtime.h"
 #include "tilewise/error.h"
@@ -84,6 +85,11 @@ DeviceScope::DeviceScope(int device) {
 DeviceScope::~DeviceScope() {
   CUcontext popped = nullptr;
   if (pushed_) driver().context_pop(&popped);
+}
+
+void wait_for_default_stream(int device) {
+  const DeviceScope scope(device);
+  check(driver().stream_synchronize(nullptr), "wait for the default stream");
 }
 
 }  // namespace tilewise::cuda

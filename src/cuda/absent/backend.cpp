@@ -30,6 +30,8 @@ void merge(const MergeProblem& /*problem*/, const Resources& /*resources*/) {
   throw UnsupportedError(kReason);
 }
 
+void wait_for_default_stream(int /*device*/) { throw UnsupportedError(kReason); }
+
 void throw_reported_fault() {}
 
 void describe(std::vector<Fact>& facts) {
