@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tilewise.bench import cases, contenders, runner, timing
+from tilewise.bench import cases, contenders, roofline, runner, sweep, timing
 from tilewise.bench.cases import Case
 from tilewise.bench.memory import peak_bytes
 from tilewise.bench.workload import Workload
@@ -51,6 +51,36 @@ def test_bench_prints_a_table_and_writes_csv_and_a_plot(capsys, tmp_path):
     flops = float(rows[0]["tflops"]) * float(rows[0]["us"]) * 1e6
     assert flops == pytest.approx(4 * 2 * 4 * 96 * 96 * 64, rel=0.01)
     assert "Backward, TFLOP/s" in plot.read_text()
+
+
+def test_a_sweep_ranks_its_passes(capsys, monkeypatch):
+    monkeypatch.setitem(sweep._BUDGETS, "cpu", replace(sweep._BUDGETS["cpu"], flops=2e7, keys=256))
+    assert main(["bench", "--sweep", "12", "--seed", "3", "--device", "cpu"]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if "sweep/" in line]
+    assert len(rows) == sum(1 + case.backward for case in sweep.draw("cpu", 12, 3))
+    gains = [float(row[3][:-1]) for row in rows if row[3] != "-"]
+    assert gains and gains == sorted(gains)
+
+
+def test_a_sweep_follows_its_seed_and_covers_the_features():
+    drawn = sweep.draw("cuda", 200, 1)
+    assert drawn[:20] == sweep.draw("cuda", 20, 1) != sweep.draw("cuda", 20, 2)
+    for feature in ("window", "softcap", "dropout", "alibi", "packed", "pattern", "cached", "page"):
+        assert any(getattr(case, feature) for case in drawn), feature
+    assert min(case.keys for case in drawn) < 32 and max(case.keys for case in drawn) > 2**16
+
+
+@pytest.mark.parametrize("words", [["--sweep", "0"], ["--seed", "1"], ["small", "--sweep", "3"]])
+def test_a_bad_sweep_is_refused(words, capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", "--device", "cpu", *words])
+    assert "error: --s" in capsys.readouterr().err
+
+
+def test_the_roofline_counts_each_tensor_once():
+    work = Workload(replace(SMALL, key_heads=2, value_dim=32, ragged=1), "cpu")
+    expected = sum(x.nbytes for x in (*work.inputs, work.grad_out))
+    assert roofline.bytes_moved(work.case, backward=False) == expected
 
 
 @pytest.mark.parametrize("features", FEATURES, ids=str)

@@ -145,7 +145,7 @@ def flex(work: Workload) -> Forward:
     from torch.nn.attention.flex_attention import flex_attention
 
     case = work.case
-    _unfit_if(not (case.window or case.softcap or case.alibi or case.pattern))
+    _unfit_if(not (case.window or case.softcap or case.alibi or case.pattern), case.packed)
     torch.compiler.reset()
     return _flex_call(torch.compile(flex_attention, dynamic=False), work)
 

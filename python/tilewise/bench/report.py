@@ -1,6 +1,7 @@
 """Results as tables, as CSV and as a plot."""
 
 import csv
+import math
 import statistics
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from tilewise.bench import roofline
 from tilewise.bench.contenders import OURS
 from tilewise.bench.runner import PASSES, Measurement, Results
 
@@ -66,9 +68,13 @@ def _table(
     return table
 
 
+def _console() -> Console:
+    """A narrow terminal may wrap a line, but no figure is cut short."""
+    return Console(highlight=False, markup=False, width=200)
+
+
 def print_tables(results: Results) -> None:
-    # A narrow terminal may wrap a line, but no figure is cut short.
-    console = Console(highlight=False, markup=False, width=200)
+    console = _console()
     names = _contenders(results)
     console.print(f"{results.hardware}. The speed-up is over the fastest peer.")
     for phase in PASSES:
@@ -77,8 +83,32 @@ def print_tables(results: Results) -> None:
             console.print(_table(f"{phase.title()}, ms", grid, names, _spell_time, gains))
     if grid := _grid(results, *PASSES):
         console.print(_table("Peak memory, MB", grid, names, _spell_memory))
-    for note in results.notes:
-        console.print(note, soft_wrap=True)
+    console.print(*results.notes, sep="\n", soft_wrap=True)
+
+
+def print_ranking(results: Results, device: str) -> None:
+    """One row for each pass, the lowest speed-up first."""
+    rows = [row for phase in PASSES for row in _grid(results, phase).values() if OURS in row]
+    rows.sort(key=lambda row: _speed_up(row) or math.inf)
+    table = Table("Case", "Pass", box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in ("ms", "Speed-up", "Over", "Of roofline"):
+        table.add_column(heading, justify="right")
+    table.add_column("Shape")
+    for row in rows:
+        ours, gain = row[OURS], _speed_up(row)
+        peer = min(row.keys() - {OURS}, key=lambda name: row[name].seconds, default="-")
+        share = roofline.seconds(ours.case, ours.phase == "backward", device) / ours.seconds
+        figures = (_spell_time(ours), f"{gain:.2f}x" if gain else "-", peer, f"{share:.0%}")
+        table.add_row(ours.case.title, ours.phase, *figures, ours.case.describe())
+
+    console = _console()
+    console.print(f"{results.hardware}. The speed-up is over the fastest peer.", table)
+    if gains := [gain for gain in map(_speed_up, rows) if gain]:
+        console.print(
+            f"Faster in {sum(gain > 1 for gain in gains)} of the {len(gains)} passes that a peer "
+            f"ran. Geometric mean: {statistics.geometric_mean(gains):.2f}x"
+        )
+    console.print(*results.notes, sep="\n", soft_wrap=True)
 
 
 def write_csv(results: Results, path: Path) -> None:

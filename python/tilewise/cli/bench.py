@@ -4,7 +4,7 @@ import argparse
 import importlib.util
 from pathlib import Path
 
-from tilewise.bench import cases
+from tilewise.bench import cases, sweep
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,6 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="CASE",
         help="a suite, a case, or a pattern such as 'dense/d128-*' or '*' (default: a quick few)",
     )
+    parser.add_argument("--sweep", type=int, metavar="N", help="rank N random cases instead")
+    parser.add_argument("--seed", type=int, help="of the sweep (default: 0)")
     parser.add_argument("--list", action="store_true", help="list the cases and run nothing")
     parser.add_argument("--device", choices=["cuda", "cpu"], help="default: cuda, if there is one")
     parser.add_argument(
@@ -34,7 +36,7 @@ def run(options: argparse.Namespace) -> int:
 
     device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        chosen = cases.select(device, options.cases or (["*"] if options.list else []))
+        chosen = _choose(options, device)
         rivals = contenders.select(device, options.against)
     except LookupError as error:
         options.refuse(error.args[0])
@@ -45,12 +47,27 @@ def run(options: argparse.Namespace) -> int:
         options.refuse("PyTorch finds no GPU; `tilewise info` may say why")
 
     results = runner.run_all(chosen, rivals, device)
-    report.print_tables(results)
+    if options.sweep:
+        report.print_ranking(results, device)
+    else:
+        report.print_tables(results)
     if options.csv:
         report.write_csv(results, options.csv)
     if options.plot and results.measurements:
         report.draw(results, options.plot)
     return 0 if results.sound else 1
+
+
+def _choose(options: argparse.Namespace, device: str) -> list[cases.Case]:
+    if options.sweep is None:
+        if options.seed is not None:
+            options.refuse("--seed needs --sweep")
+        return cases.select(device, options.cases or (["*"] if options.list else []))
+    if options.sweep < 1:
+        options.refuse(f"--sweep needs at least one case, but is {options.sweep}")
+    if options.cases:
+        options.refuse(f"--sweep draws its own cases, so it cannot run {options.cases[0]!r}")
+    return sweep.draw(device, options.sweep, options.seed or 0)
 
 
 def _check_setup(options: argparse.Namespace) -> None:
