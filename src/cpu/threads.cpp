@@ -2,9 +2,14 @@
 
 #include <omp.h>
 #include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <exception>
+#include <fstream>
+#include <sstream>
+#include <string>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -20,11 +25,31 @@
 namespace tilewise::cpu {
 namespace {
 
-// OpenMP keeps a pool for each thread that has used it. After a fork the pool's threads are gone,
-// and the thread that forked would wait for them for ever.
-thread_local bool lost_its_pool = false;
+// Whether this is the first thread of a process that has been forked, and has run no exec since.
+bool came_from_fork() {
+  constexpr int kFieldsBeforeFlags = 6;  // After the name, which may itself hold ") ". See proc(5).
+  constexpr u64 kForkedWithNoExec = 0x40;
+  if (syscall(SYS_gettid) != getpid()) return false;
+  std::string status;
+  std::getline(std::ifstream("/proc/self/stat"), status, '\0');
+  std::istringstream fields(status.substr(status.rfind(')') + 1));
+  for (int i = 0; i < kFieldsBeforeFlags; ++i) fields >> status;
+  u64 flags = 0;
+  fields >> flags;
+  return (flags & kForkedWithNoExec) != 0;
+}
+
+thread_local bool has_forked = false;
 [[maybe_unused]] const int kWatchForks =
-    pthread_atfork(nullptr, nullptr, [] { lost_its_pool = true; });
+    pthread_atfork(nullptr, nullptr, [] { has_forked = true; });
+
+// OpenMP keeps a pool for each thread that has used it. After a fork the pool's threads are gone,
+// and the thread that forked would wait for them for ever. The pool may be another library's, from
+// before this one was loaded and could watch for forks.
+bool lost_its_pool() {
+  thread_local const bool kForkedEarlier = came_from_fork();
+  return has_forked || kForkedEarlier;
+}
 
 // On x86, results too small to be normal also become zero: each would cost some hundred cycles,
 // and the far tail of a softmax is full of them.
@@ -56,7 +81,7 @@ void set_interrupt_check(void (*check)()) { interrupt_check = check; }
 int max_threads() { return omp_in_parallel() != 0 ? 1 : omp_get_max_threads(); }
 
 int threads_for(double work) {
-  const double work_per_thread = lost_its_pool ? 2e7 : 2e5;
+  const double work_per_thread = lost_its_pool() ? 2e7 : 2e5;
   return static_cast<int>(std::clamp<double>(work / work_per_thread, 1, max_threads()));
 }
 
@@ -151,13 +176,13 @@ void run_workers(int threads, i64 tasks, Deal deal, const std::function<void(Tas
   };
 
   // The team is always the whole pool: OpenMP ends the threads that a smaller one leaves out.
-  const auto run_team = [&, team = lost_its_pool ? wanted : max_threads()] {
+  const auto run_team = [&, team = lost_its_pool() ? wanted : max_threads()] {
 #pragma omp parallel num_threads(team)
     work(omp_get_thread_num(), omp_get_num_threads());
   };
   if (wanted == 1) {
     work(0, 1);
-  } else if (lost_its_pool) {
+  } else if (lost_its_pool()) {
     std::thread(run_team).join();
   } else {
     run_team();

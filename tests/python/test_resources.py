@@ -35,6 +35,25 @@ def test_a_forked_child_can_call():
     """)
 
 
+def test_a_forked_child_can_be_the_first_to_import():
+    """Another library has used OpenMP, so the child inherits a pool whose threads are gone."""
+    run_python(
+        """
+        import ctypes, os, signal
+        import numpy as np
+        idle = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: None)
+        ctypes.CDLL("libgomp.so.1").GOMP_parallel(idle, None, 2, 0)
+        if os.fork() == 0:
+            signal.alarm(60)
+            import tilewise
+            x = np.ones((4, 300, 4, 64), np.float32)
+            os._exit(0 if np.allclose(tilewise.attention(x, x, x), 1) else 1)
+        assert os.wait()[1] == 0
+    """,
+        OMP_NUM_THREADS="2",
+    )
+
+
 def test_cpu_memory_is_linear_in_length():
     run_python(
         """
