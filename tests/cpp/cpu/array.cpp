@@ -10,6 +10,12 @@ namespace {
 
 constexpr char kNanByte = '\xff';
 
+#ifdef __SANITIZE_ADDRESS__
+constexpr i64 kGuardBytes = 0;  // The sanitizer's own bands also catch reads that change nothing.
+#else
+constexpr i64 kGuardBytes = 4096;  // A row of the largest head size in float64.
+#endif
+
 template <class T>
 T read(const char* from) {
   T value;
@@ -60,7 +66,7 @@ Array::Array(DType dtype, std::array<int, 4> shape, Strides strides)
     : dtype_(dtype), shape_(shape) {
   const bool gapped = strides == Strides::kGappedAndUnaligned;
   i64 span = size_of(dtype);
-  origin_ = gapped ? 1 : 0;
+  origin_ = kGuardBytes + (gapped ? 1 : 0);
   for (const int axis :
        strides == Strides::kHeadsFirst ? std::array{3, 1, 2, 0} : std::array{3, 2, 1, 0}) {
     strides_[axis] = span;
@@ -70,7 +76,7 @@ Array::Array(DType dtype, std::array<int, 4> shape, Strides strides)
       strides_[axis] *= -1;
     }
   }
-  bytes_.assign(span, kNanByte);
+  bytes_.assign(span + 2 * kGuardBytes, kNanByte);
 }
 
 View Array::view() {

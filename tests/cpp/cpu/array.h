@@ -1,4 +1,5 @@
-// A tensor of any type and strides. Its bytes start as NaN, and those between its elements stay so.
+// A tensor of any type and strides, with a guard band on each side. Its bytes start as NaN, and all
+// but its elements' must stay so: a stray write shows there, and a stray read spoils the results.
 #pragma once
 
 #include <array>

@@ -39,7 +39,10 @@ void for_each_result(const Call& call, const std::function<void(const Call&)>& c
 
 void expect_right(const Call& call) {
   const Reference reference(call);
-  for_each_result(call, [&](const Call& done) { EXPECT_EQ(reference.first_mismatch(done), ""); });
+  for_each_result(call, [&](const Call& done) {
+    EXPECT_EQ(reference.first_mismatch(done), "");
+    EXPECT_TRUE(std::ranges::equal(call.inputs(), done.inputs(), {}, &Array::bytes, &Array::bytes));
+  });
 }
 
 bool same_bits(const Call& a, const Call& b) {

@@ -176,6 +176,10 @@ BackwardProblem Call::problem() {
   return p;
 }
 
+std::vector<const Array*> Call::inputs() const {
+  return {&q, &k, &v, &qv, &grad_out, &grad_lse, &slopes, &sinks, &masking.tensor, &masking.bias};
+}
+
 std::vector<const Array*> Call::results() const {
   return {&out,    &lse,        &lse_residual, &grad_q,           &grad_k,
           &grad_v, &grad_sinks, &delta,        &masking.grad_bias};

@@ -61,6 +61,7 @@ struct Call {
   // Sets the rows that are in use.
   void fill(Array& array, const Side& side, const std::function<double(Index)>& value) const;
   BackwardProblem problem();
+  std::vector<const Array*> inputs() const;
   std::vector<const Array*> results() const;
 
   Settings settings;

@@ -250,6 +250,9 @@ std::string Reference::first_mismatch(const Call& call) const {
   };
   compare("out", call.out, out_);
   compare("lse", call.lse, lse_);
+  if (text.tellp() == 0 && !call.lse_residual.gaps_are_untouched()) {
+    text << "lse_residual has a stray write";
+  }
   if (call.settings.forward_only) return text.str();
   compare("delta", call.delta, delta_);
   compare("grad_q", call.grad_q, grad_q_);
