@@ -1,6 +1,7 @@
 """Inputs that have broken attention libraries."""
 
 import math
+import mmap
 
 import pytest
 import torch
@@ -97,6 +98,23 @@ def test_a_row_with_no_key(device):
     assert (results["lse"][..., :4] == -math.inf).all()
 
 
+def test_a_packed_sequence_with_no_key_and_a_padded_tail(device):
+    offsets_q, offsets_k = torch.tensor([[0, 2, 160], [0, 0, 160]], device=device)
+    qkv = random_qkv(device, shape=(200, 2, 64))
+    results = check(*qkv, cu_seqlens_q=offsets_q, cu_seqlens_k=offsets_k)
+    assert (results["lse"][:, :2] == -math.inf).all() and not results["out"][:2].any()
+    assert not any(results[name][160:].any() for name in ("out", "dq", "dk", "dv"))
+
+
+@pytest.mark.parametrize(("keys", "spread"), [(131072, 0), (4096, 2)])
+def test_a_long_float8_cache_of_ones_gives_one(device, keys, spread):
+    k = (spread * randn(1, keys, 1, 128)).to(torch.float8_e4m3fn).to(device)
+    v = torch.ones(k.shape, dtype=BF16).to(k.dtype).to(device)
+    q = randn(1, 1, 8, 128, device=device)
+    out = tilewise.attention(q, k, v, seqused_k=torch.tensor([keys], device=device))
+    torch.testing.assert_close(out, torch.ones_like(q), rtol=0, atol=2**-8)
+
+
 def test_nan_in_unused_slots_changes_no_bit(device):
     q, k, v = random_qkv(device, shape=(2, 128, 2, 64))
     lengths = torch.tensor([32, 48], device=device)
@@ -142,6 +160,16 @@ def test_addresses_beyond_32_bits():
     check(
         *(view.copy_(x) for view, x in zip(views, random_qkv(shape=(2, 130, 2, 64)), strict=True))
     )
+
+
+def test_a_mask_whose_rows_lie_beyond_32_bits():
+    """The rows are far apart in memory that is never touched, and so takes no room."""
+    queries, keys, stride = 40, 300, 2**27
+    flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
+    room = torch.frombuffer(mmap.mmap(-1, queries * stride, flags), dtype=torch.bool)
+    mask = room.as_strided((queries, keys), (stride, 1)).copy_(torch.rand(queries, keys) < 0.5)
+    q, k, v = random_qkv(shape=(1, keys, 2, 64))
+    check(q[:, :queries], k, v, mask=mask)
 
 
 def test_one_shape_in_other_layouts_gives_the_same_bits(device):
