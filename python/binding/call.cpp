@@ -8,6 +8,8 @@
 #include <utility>
 #include <vector>
 
+#include "problem/steps.h"
+
 namespace tilewise::python {
 namespace {
 
@@ -207,6 +209,14 @@ void run(const Library& library, nb::handle q, Device device, bool heads_first,
                    " (The call had heads first; shapes are shown with tokens before heads.)");
 }
 
+void check_inputs(const Library& library, nb::handle q, const Inputs& inputs,
+                  const CallOptions& options) {
+  Problem problem;
+  run(
+      library, q, inputs.q.device, options.heads_first, [] { return std::size_t{0}; },
+      [&](const Resources& /*unused*/) { tilewise::read_inputs(inputs, options, problem); });
+}
+
 }  // namespace
 
 void forward(const Library& library, const nb::tuple& tensors, const nb::tuple& python_options,
@@ -217,6 +227,10 @@ void forward(const Library& library, const nb::tuple& tensors, const nb::tuple& 
   if (!cache.is_none())
     read_cache({library, nb::cast<nb::tuple>(cache), options.heads_first}, inputs, options);
   if (!masks.is_none()) read_masks({library, nb::cast<nb::tuple>(masks)}, options);
+  if (tensors.size() == 3) {
+    check_inputs(library, tensors[0], inputs, options);
+    return;
+  }
   const Outputs outputs = read_outputs(reader);
   run(
       library, tensors[0], inputs.q.device, options.heads_first,

@@ -8,7 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from tilewise import _core
-from tilewise._options import Cache, Masks, Options, output_shape, statistics_shape
+from tilewise._options import (
+    Cache,
+    Masks,
+    Options,
+    has_large_results,
+    output_shape,
+    statistics_shape,
+)
 
 _DLPACK_GPU_TYPES = (2, 13)  # Device memory and managed memory.
 _DEFAULT_STREAM = 1  # The legacy default stream, both to DLPack and to CUDA.
@@ -28,6 +35,8 @@ def attention(
     _require_array(v, "v")
     if options.dropout_p and options.dropout_seed is None:
         options = options._replace(dropout_seed=secrets.randbits(31))
+    if has_large_results(q, v):
+        place.run(_core.Library.forward, {"q": q, "k": k, "v": v}, options, cache, masks)
     out = place.empty(output_shape(q.shape, v.shape), q.dtype)
     lse = place.empty(statistics_shape(q.shape, options), place.real) if return_lse else None
     arrays = {"q": q, "k": k, "v": v, "out": out, "lse": lse, "lse_residual": None}

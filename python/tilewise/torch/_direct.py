@@ -6,7 +6,14 @@ import torch
 from torch import Tensor
 
 from tilewise import _core
-from tilewise._options import Masks, Options, output_shape, statistics_shape
+from tilewise._options import (
+    Cache,
+    Masks,
+    Options,
+    has_large_results,
+    output_shape,
+    statistics_shape,
+)
 
 if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 11):
     raise ImportError(f"tilewise needs PyTorch 2.11 or later, but found {torch.__version__}.")
@@ -29,6 +36,7 @@ def forward(
     q: Tensor, k: Tensor, v: Tensor, options: Options, statistics: int, masks: Masks | None = None
 ) -> tuple[Tensor, Any, Any]:
     """Return (out, lse, lse_residual), with only the first `statistics` of the last two."""
+    check_if_large(q, k, v, options)
     out = new_output(q, v, options)
     lse = new_statistic(q, options) if statistics else None
     residual = torch.empty_like(lse) if lse is not None and statistics > 1 else None
@@ -43,6 +51,13 @@ def backward(
     gradients = new_gradients(saved, options)
     LIBRARY.backward((*saved, grad_out, grad_lse, *gradients, None), options)
     return gradients
+
+
+def check_if_large(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, cache: Cache | None = None
+) -> None:
+    if has_large_results(q, v):
+        LIBRARY.forward((q, k, v), options, cache, None)
 
 
 def new_output(q: Tensor, v: Tensor, options: Options) -> Tensor:

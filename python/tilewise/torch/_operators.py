@@ -64,10 +64,17 @@ def _new_gradients(tensors: Sequence[Any], options: Options) -> tuple[Tensor, ..
     return *gradients, delta.new_empty(0) if grad_sinks is None else grad_sinks, delta
 
 
-def _run_backward(tensors: tuple[Any, ...], options: Options) -> None:
-    *others, grad_sinks, delta = tensors
-    grad_sinks = None if options.sinks is None else grad_sinks
-    _direct.LIBRARY.backward((*others, grad_sinks, delta), options)
+def _run_forward(tensors: Sequence[Any], options: Options) -> tuple[Tensor, ...]:
+    q, k, v = tensors
+    return _direct.forward(q, k, v, options, 2)
+
+
+def _run_backward(tensors: Sequence[Any], options: Options) -> tuple[Tensor, ...]:
+    results = _new_gradients(tensors, options)
+    *grad_qkv, grad_sinks, delta = results
+    wanted_sinks = None if options.sinks is None else grad_sinks
+    _direct.LIBRARY.backward((*tensors, *grad_qkv, wanted_sinks, delta), options)
+    return results
 
 
 def vmap_by_entry(
@@ -132,16 +139,13 @@ def _define(
     tensors: str,
     results: int,
     allocate: Callable[[Sequence[Any], Options], tuple[Tensor, ...]],
-    run: Callable[[tuple[Any, ...], Options], None],
+    run: Callable[[Sequence[Any], Options], tuple[Tensor, ...]],
 ) -> Any:
     def fake(*arguments: Any) -> tuple[Tensor, ...]:
         return allocate(*split(arguments))
 
     def kernel(*arguments: Any) -> tuple[Tensor, ...]:
-        given, options = split(arguments)
-        outputs = allocate(given, options)
-        run((*given, *outputs), options)
-        return outputs
+        return run(*split(arguments))
 
     schema = f"{name}({tensors}, {OPTIONS}) -> ({', '.join(['Tensor'] * results)})"
     operator = define(schema, kernel, fake)
@@ -149,7 +153,7 @@ def _define(
     return operator
 
 
-attention = _define("attention", INPUTS, 3, new_outputs, _direct.LIBRARY.forward)
+attention = _define("attention", INPUTS, 3, new_outputs, _run_forward)
 attention_backward = _define(
     "attention_backward", f"{INPUTS}, {GIVEN}", 5, _new_gradients, _run_backward
 )

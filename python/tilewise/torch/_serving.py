@@ -61,6 +61,7 @@ def _without_backward(feature: str, operator: Any, *arguments: Any) -> tuple[Ten
 def _run(
     q: Tensor, k: Tensor, v: Tensor, options: Options, cache: Cache, return_lse: bool
 ) -> tuple[Tensor, Any]:
+    _direct.check_if_large(q, k, v, options, cache)
     out = _direct.new_output(q, v, options)
     lse = _direct.new_statistic(q, options) if return_lse else None
     LIBRARY.forward((q, k, v, out, lse, None), options, cache, None)

@@ -1,0 +1,115 @@
+"""Size limits, running out of memory, and leaks."""
+
+import pytest
+import torch
+
+import tilewise
+from checks import run_python
+
+# No machine has room for these calls' results, so an allocation would fail with another error.
+TOO_LARGE = {
+    "tokens": ((64, 2**28 + 1, 64, 512), "at most 268435456 tokens.*268435457"),
+    "sequences times heads": ((2**20, 2**10, 2**11, 64), "1048576 sequences and 2048 heads"),
+    "head size": ((64, 2**20, 64, 2**16), "head size.*65536"),
+}
+ROUTES = {
+    "direct": lambda x: tilewise.attention(x, x, x),
+    "autograd": lambda x: tilewise.attention(x.requires_grad_(), x, x),
+    "operator": lambda x: torch.func.vjp(tilewise.attention, x, x, x),
+    "masked": lambda x: tilewise.attention(x, x, x, bias=x[0, 0, 0, :1]),
+    "cache": lambda x: tilewise.attention(x, x, x, qv=x),
+    "numpy": lambda x: tilewise.attention(*[x.numpy()] * 3),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize(("shape", "message"), TOO_LARGE.values(), ids=TOO_LARGE)
+def test_a_limit_is_named_before_results_are_allocated(route, shape, message):
+    with pytest.raises(ValueError, match=message):
+        ROUTES[route](torch.ones(()).expand(shape))
+
+
+@pytest.mark.parametrize("route", ["direct", "cache", "numpy"])
+def test_a_call_that_is_checked_first_still_runs(monkeypatch, route):
+    x = torch.randn(2, 10, 2, 8)
+    expected = ROUTES[route](x)
+    monkeypatch.setattr("tilewise._options._LARGE_OUTPUT", 0)
+    assert (ROUTES[route](x) == expected).all()
+
+
+def test_running_out_of_memory_at_any_point_is_an_error_and_the_next_call_works():
+    """The room grows until the call fits. NumPy fails first, and then tilewise's own scratch."""
+    run_python(
+        """
+        import pathlib, resource
+        import numpy as np, tilewise
+
+        x = np.random.default_rng(0).standard_normal((1, 2**16, 1, 64), np.float32).astype("f2")
+        out, lse = tilewise.attention(x, x, x, window=(8, 0), return_lse=True)
+
+        def backward():
+            return tilewise.attention_backward(x, x, x, x, out, lse, window=(8, 0))
+
+        expected, errors, results = backward(), [], None
+        limits = resource.getrlimit(resource.RLIMIT_AS)
+        for room in range(2**22, 2**29, 2**22):
+            pages = int(pathlib.Path("/proc/self/statm").read_text().split()[0])
+            allowed = pages * resource.getpagesize() + room
+            resource.setrlimit(resource.RLIMIT_AS, (allowed, limits[1]))
+            try:
+                results = backward()
+                break
+            except MemoryError as error:
+                errors.append(str(error))
+            finally:
+                resource.setrlimit(resource.RLIMIT_AS, limits)
+        assert any("bad_alloc" in error for error in errors), errors
+        assert all((a == b).all() for a, b in zip(results, expected, strict=True))
+    """,
+        OMP_NUM_THREADS="2",
+        MALLOC_ARENA_MAX="1",  # Other arenas have reserved their addresses beforehand.
+        MALLOC_MMAP_THRESHOLD_="65536",
+    )
+
+
+def test_100_000_calls_leak_nothing():
+    """One block lost by any of the kinds of call would be 160,000 bytes or more."""
+    run_python("""
+        import contextlib, ctypes, gc, sys
+        import torch, tilewise
+
+        class Heap(ctypes.Structure):  # glibc's mallinfo.
+            _fields_ = [("sizes", ctypes.c_int * 10)]
+
+        mallinfo = ctypes.CDLL(None).mallinfo
+        mallinfo.restype = Heap
+
+        def in_use():
+            gc.collect()
+            sizes = mallinfo().sizes
+            return sizes[4] + sizes[7] + 16 * sys.getallocatedblocks()  # Mapped, and in the heap.
+
+        x = torch.randn(1, 4, 1, 8)
+        leaf, array, mask = x.clone().requires_grad_(), x.numpy(), torch.ones(4, 4).bool()
+        step = dict(new_k=x[:, :1], new_v=x[:, :1], seqused_k=torch.tensor([2]))
+        caches = torch.zeros(2, *x.shape)
+
+        def ten_calls():
+            tilewise.attention(x, x, x)
+            out, lse = tilewise.attention(x, x, x, return_lse=True)
+            tilewise.attention_backward(x, x, x, x, out, lse)
+            tilewise.merge(out[None], lse[None])
+            tilewise.attention(leaf, x, x, dropout_p=0.1).backward(x)  # Two calls.
+            tilewise.attention(x, x, x, mask=mask)
+            tilewise.attention(x, *caches, **step)
+            tilewise.attention(array, array, array)
+            with contextlib.suppress(ValueError):
+                tilewise.attention(x, x[0], x)
+
+        for _ in range(100):
+            ten_calls()
+        before = in_use()
+        for _ in range(10_000):
+            ten_calls()
+        assert in_use() - before < 80_000, in_use() - before
+    """)
