@@ -67,6 +67,18 @@ void read_dropout(const Options& options, Problem& problem) {
   problem.dropout_state = state;
 }
 
+// Scores are divided by the cap. Near the ends of their type's range, the quotients would be lost.
+double read_softcap(double softcap, DType dtype) {
+  const double largest = dtype == DType::kFloat64 ? 1e300 : 1e30;
+  const double smallest = dtype == DType::kFloat64 ? 1e-300 : 1e-30;
+  const bool is_in_range = softcap >= smallest && softcap <= largest;
+  if (softcap != 0 && !is_in_range) {
+    refuse("softcap must be positive, from ", smallest, " to ", largest, ", or 0 for none, but is ",
+           softcap, ".");
+  }
+  return softcap;
+}
+
 }  // namespace
 
 void read_options(const Options& options, Problem& problem) {
@@ -75,10 +87,7 @@ void read_options(const Options& options, Problem& problem) {
   if (!fits_scores(problem.scale, problem.dtype)) {
     refuse("scale must be finite in the scores' type, but is ", problem.scale, ".");
   }
-  problem.softcap = options.softcap;
-  if (options.softcap < 0 || !fits_scores(options.softcap, problem.dtype)) {
-    refuse("softcap must be positive and finite, or 0 for none, but is ", options.softcap, ".");
-  }
+  problem.softcap = read_softcap(options.softcap, problem.dtype);
   problem.spare_multiprocessors = options.spare_multiprocessors;
   if (options.spare_multiprocessors < 0) {
     refuse("spare_multiprocessors cannot be negative, but is ", options.spare_multiprocessors, ".");

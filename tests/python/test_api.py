@@ -34,6 +34,8 @@ MISTAKES = {
     "chunk": ((Q, K, V), {"chunk": 1.5}, TypeError, "chunk must be an integer"),
     "align": ((Q, K, V), {"align": "left"}, ValueError, "'top_left', but is 'left'"),
     "dropout": ((Q, K, V), {"dropout_p": 1.5}, ValueError, "1.5"),
+    "huge softcap": ((Q, K, V), {"softcap": 3e38}, ValueError, r"0 for none, but is 3e\+38"),
+    "tiny softcap": ((Q, K, V), {"softcap": 1e-42}, ValueError, "0 for none, but is 1e-42"),
     "sinks": ((Q, K, V), {"sinks": torch.zeros(3)}, ValueError, r"\[4\].*\[3\]"),
     "sinks as a list": ((Q, K, V), {"sinks": [0.0] * 4}, TypeError, "sinks must be a torch.Tensor"),
     "learned slopes": (

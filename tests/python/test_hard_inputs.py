@@ -74,6 +74,15 @@ def test_very_negative_scores_are_not_masked(device):
     torch.testing.assert_close(tilewise.attention(q, k, v), mean.expand_as(q))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "softcaps"),
+    [(BF16, (1e-30, 1e30)), (torch.float32, (1e-30, 1e30)), (torch.float64, (1e-300, 1e300))],
+)
+def test_the_smallest_and_largest_softcaps(dtype, softcaps):
+    for softcap in softcaps:
+        check(*random_qkv(dtype=dtype), softcap=softcap)
+
+
 def test_nan_in_a_visible_key_reaches_the_output(device):
     q, k, v = random_qkv(device, shape=(1, 200, 2, 64))
     k[0, 150, 0, 5] = math.nan
