@@ -114,7 +114,8 @@ class BlockGradients {
       x = score.value;
       if constexpr (kHasSlope) on_slope(score.softcap_slope * score.function_slope, at);
     });
-    bias.release();
+    constexpr bool kReleasesLate = kColumns > kSlabRows;  // Wide blocks spill otherwise.
+    if constexpr (!kReleasesLate) bias.release();
     float factor = p_.scores.unit * ptx::kLog2E;
     if (block.partial || may_peak_) [[unlikely]] {
       hooks.template mask_of<kColumns>(block).hide(s);
@@ -125,6 +126,7 @@ class BlockGradients {
       }
     }
     s.each([&](float& x, Place at) { x = ptx::exp2(fmaf(x, factor, -queries.log_sum(at))); });
+    if constexpr (kReleasesLate) bias.release();
   }
 
   // dP - D, given dO V^T.
