@@ -244,6 +244,7 @@ TEST(CpuServing, MergingWeighsPartsAndSkipsEmptyOnes) {
       });
       EXPECT_NEAR(lse.get({0, 0, 1, 0}), std::log(4), 1e-6);
       EXPECT_EQ(lse.get({0, 1, 1, 0}), -HUGE_VAL);
+      EXPECT_TRUE(out.gaps_are_untouched() && lse.gaps_are_untouched());
     }
   }
 }
