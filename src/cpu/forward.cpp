@@ -39,8 +39,11 @@ class ForwardWorker {
         scorer_(problem, engine, memo, scratch_) {
     for (auto& panel : all_panels_) {
       scorer_.equip(panel);
-      panel.q = panel_matrix<Real>(scratch_, engine.words(problem.head_dim));
-      if (problem.qv) panel.qv = panel_matrix<Real>(scratch_, engine.words(problem.value_dim));
+      // Decoding uses the first panel, and its queries are plain numbers even if words hold pairs.
+      const bool decodes = &panel == &all_panels_.front();
+      const auto room = [&](int dim) { return decodes ? dim : engine.words(dim); };
+      panel.q = panel_matrix<Real>(scratch_, room(problem.head_dim));
+      if (problem.qv) panel.qv = panel_matrix<Real>(scratch_, room(problem.value_dim));
       panel.o = panel_matrix<Real>(scratch_, problem.value_dim);
     }
     if (problem.qv) value_scores_ = panel_matrix<Real>(scratch_, engine.key_block);

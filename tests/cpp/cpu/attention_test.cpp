@@ -78,6 +78,31 @@ TEST(Cpu, WholeTiles) {
   }
 }
 
+// With one thread, as many groups of few rows share a panel as its 64 lanes hold.
+TEST(Cpu, DecodingFillsAPanelWithHeads) {
+  for (const DType dtype : kTypes) {
+    for (const auto& [queries, group_size] : {std::pair{1, 1}, {1, 5}, {2, 4}}) {
+      for (const bool qv : {false, true}) {
+        const Call call({.dtype = dtype,
+                         .queries = {queries},
+                         .keys = {5},
+                         .key_heads = 64 / (queries * group_size),
+                         .group_size = group_size,
+                         .qv = qv,
+                         .forward_only = true});
+        const Reference reference(call);
+        for (const Variant& variant : variants()) {
+          SCOPED_TRACE(variant.name + ": " + call.settings.describe());
+          Call done = call;
+          omp_set_num_threads(1);
+          cpu::forward(done.problem(), variant.kernels);
+          EXPECT_EQ(reference.first_mismatch(done), "");
+        }
+      }
+    }
+  }
+}
+
 // Tiles that are empty, full and mixed, shared by several heads, and a bias of more than one task.
 TEST(Cpu, MasksOverManyTiles) {
   for (u64 seed = 0; seed < 6; ++seed) {

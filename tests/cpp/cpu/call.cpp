@@ -52,6 +52,7 @@ Settings Settings::random(u64 seed) {
   s.grad_lse = sometimes();
   s.odd_strides = random() % 2 == 0;
   if (s.packing == Packing::kDense && !sometimes()) s.masks = MaskSettings::random(random);
+  if (most.keys < 10 && random() % 2 == 0) s.key_heads = between(random, 4, 40);  // Full panels.
   return s;
 }
 
