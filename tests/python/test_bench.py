@@ -18,7 +18,7 @@ FEATURES = [
     {"causal": True, "ragged": 1},
     {"dropout": 0.5},
     {"pattern": "bias"},
-    {"pattern": "padding", "ragged": 1},
+    {"pattern": "padding", "ragged": 1, "key_heads": 2},
     {"pattern": "prefix", "keys": 1100, "queries": 1100, "heads": 1, "key_heads": 1},
     {"pattern": "blocks", "keys": 1024, "queries": 1024, "heads": 1, "key_heads": 1},
     {"causal": True, "cached": True, "queries": 1, "backward": False},

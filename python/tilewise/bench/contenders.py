@@ -39,7 +39,7 @@ def ours(work: Workload) -> Forward:
     case = work.case
     if work.mask is not None:
         attend = tilewise.torch.scaled_dot_product_attention
-        return lambda: attend(*work.heads_first(), work.mask).transpose(1, 2)
+        return lambda: attend(*work.heads_first(), work.mask, enable_gqa=True).transpose(1, 2)
     if case.pattern:
         return _flex_call(tilewise.torch.flex_attention, work)
     cache: Any = {"seqused_k": work.lengths, "page_table": work.page_table} if case.cached else {}

@@ -32,7 +32,8 @@ def draw(device: str, count: int, seed: int) -> list[Case]:
         kind = dice.choices([_training, _masked, _cross, _serving], [5, 1, 1, 3])[0]
         title = f"sweep/{len(cases) + 1}"
         case = kind(_layer(title, dice, budget), dice)
-        if _elements(case) <= budget.elements and case.flops(backward=False) <= budget.flops:
+        fits = _elements(case) <= budget.elements and case.flops(backward=False) <= budget.flops
+        if fits and max(case.lengths) > 1:  # With one key, there is no grad_q to compare.
             cases.append(case)
     return cases
 
