@@ -41,7 +41,7 @@ add_test_program(tilewise_tests ${test_sources})
 add_library(fake_driver SHARED runtime/fake_driver.cpp)
 target_link_libraries(fake_driver PRIVATE tilewise_internals)
 set_target_properties(fake_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
-add_test_program(tilewise_runtime_tests runtime/runtime_test.cpp)
+add_test_program(tilewise_runtime_tests runtime/runtime_test.cpp runtime/two_gpus_test.cpp)
 target_link_libraries(tilewise_runtime_tests PRIVATE fake_driver)
 # Unlike a RUNPATH, an RPATH comes before LD_LIBRARY_PATH.
 target_link_options(tilewise_runtime_tests PRIVATE LINKER:--disable-new-dtags)

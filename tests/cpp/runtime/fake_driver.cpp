@@ -4,6 +4,18 @@
 #include <cstdint>
 #include <cstdio>
 #include <cstring>
+#include <mutex>
+
+namespace {
+
+std::mutex loading;  // Kernels load on several threads at once.
+
+CUcontext current_context() {
+  const auto& stack = FakeDriver::context_stack;
+  return stack.empty() ? nullptr : stack.back();
+}
+
+}  // namespace
 
 FakeDriver& fake_driver() {
   static FakeDriver state;
@@ -64,8 +76,7 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
 }
 
 CUresult cuCtxGetCurrent(CUcontext* context) {
-  const auto& stack = fake_driver().context_stack;
-  *context = stack.empty() ? nullptr : stack.back();
+  *context = current_context();
   return CUDA_SUCCESS;
 }
 
@@ -85,26 +96,32 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuModuleLoadData(CUmodule* /*module*/, const void* image) {
-  cuCtxGetCurrent(&fake_driver().loading_context);
+// The handle of a module, and of its function, is that of the context.
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+  const std::lock_guard lock(loading);
+  *module = reinterpret_cast<CUmodule>(fake_driver().loading_context = current_context());
   fake_driver().loading_capture_mode = fake_driver().capture_mode;
   fake_driver().image_start.assign(static_cast<const char*>(image), 4);
   return fake_driver().load_status;
 }
 
-CUresult cuModuleGetFunction(CUfunction* function, CUmodule /*module*/, const char* symbol) {
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* symbol) {
+  const std::lock_guard lock(loading);
   fake_driver().symbol = symbol;
-  *function = reinterpret_cast<CUfunction>(&fake_driver().symbol);
+  *function = reinterpret_cast<CUfunction>(module);
   return CUDA_SUCCESS;
 }
 
 CUresult cuFuncSetAttribute(CUfunction /*function*/, CUfunction_attribute which, int value) {
+  const std::lock_guard lock(loading);
   if (which == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) fake_driver().shared_bytes = value;
   return CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction /*function*/, void** arguments,
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments,
                           void** /*extra*/) {
+  if (reinterpret_cast<CUcontext>(function) != current_context()) return CUDA_ERROR_INVALID_HANDLE;
+  fake_driver().used_contexts.push_back(current_context());
   fake_driver().launch = *config;
   fake_driver().launch_attributes.assign(config->attrs, config->attrs + config->numAttrs);
   fake_driver().launch_argument = arguments[0];
@@ -127,15 +144,17 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType /*type*/, 
     valid &= sizes[axis] >= 1 && sizes[axis] <= 1ULL << 32 && box[axis] >= 1 && box[axis] <= 256;
     if (axis > 0) valid &= strides[axis - 1] % 16 == 0 && strides[axis - 1] < 1ULL << 40;
   }
+  fake_driver().used_contexts.push_back(current_context());
   std::memset(map, 0x5a, sizeof *map);
   return valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
-CUresult cuMemHostAlloc(void** memory, std::size_t bytes, unsigned /*flags*/) {
+CUresult cuMemHostAlloc(void** memory, std::size_t bytes, unsigned flags) {
   alignas(64) static std::array<char, 4096> pool;
   fake_driver().loading_capture_mode = fake_driver().capture_mode;
   if (bytes > pool.size()) return CUDA_ERROR_OUT_OF_MEMORY;
-  *memory = std::memset(pool.data(), 0xff, bytes);
+  fake_driver().allocation_flags = flags;
+  *memory = fake_driver().allocation = std::memset(pool.data(), 0xff, bytes);
   return CUDA_SUCCESS;
 }
 // NOLINTEND(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)

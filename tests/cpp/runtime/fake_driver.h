@@ -12,8 +12,8 @@ struct FakeDriver {
   CUresult load_status = CUDA_SUCCESS;
   CUresult launch_status = CUDA_SUCCESS;
 
-  std::vector<CUcontext> context_stack;
-  CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+  static inline thread_local std::vector<CUcontext> context_stack;
+  static inline thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
   // As they were at the last load or allocation.
   CUcontext loading_context = nullptr;
@@ -21,6 +21,12 @@ struct FakeDriver {
   std::string image_start;
   std::string symbol;
   int shared_bytes = 0;
+
+  unsigned allocation_flags = 0;
+  void* allocation = nullptr;
+
+  // Of every launch and tensor map. A kernel launches only in the context that it was loaded into.
+  std::vector<CUcontext> used_contexts;
 
   CUlaunchConfig launch = {};
   std::vector<CUlaunchAttribute> launch_attributes;
