@@ -109,21 +109,6 @@ TEST(AmpereKernels, EveryHeadSizeFitsSharedMemory) {
   }
 }
 
-TEST(AmpereKernels, DecodeFitsSharedMemory) {
-  for (int head_dim = 16; head_dim <= kMaxLatentDim; head_dim += 16) {
-    for (int value_dim = 0; value_dim <= kMaxHeadDim; value_dim += 16) {
-      for (int form = 0; form < 12; ++form) {
-        const DecodeSpec spec =
-            decode_spec({.variant = {.head_dim = head_dim, .value_dim = value_dim},
-                         .float8 = form % 2 == 1,
-                         .qv = form / 2 % 2 == 1 && head_dim <= kMaxHeadDim},
-                        kWarpRows << form / 4, kSmall);
-        ASSERT_LE(spec.needed_bytes(), kSmall) << head_dim << ", " << value_dim << ", " << form;
-      }
-    }
-  }
-}
-
 DeviceInfo h100() { return {.name = "H100", .compute_capability = 90, .shared_bytes = 227 << 10}; }
 DeviceInfo l4() { return {.name = "L4", .compute_capability = 89, .shared_bytes = 99 << 10}; }
 

@@ -65,19 +65,26 @@ TEST(ServingKernels, AppendAndMerge) {
                 {.job = Job::kMerge, .dtype = DType::kFloat64, .out_dtype = DType::kFloat64}});
 }
 
+void expect_fits(const DecodeSpec& wanted, int rows, int bytes) {
+  const DecodeSpec spec = decode_spec(wanted, rows, bytes);
+  EXPECT_LE(spec.needed_bytes(), bytes);
+  EXPECT_EQ(spec.row_warps * spec.key_warps() * spec.column_warps(), DecodeSpec::kWarps);
+  EXPECT_EQ(spec.block_keys % (kWarpRows * spec.key_warps()), 0);
+}
+
 TEST(ServingKernels, EveryHeadSizeFitsSharedMemory) {
+  constexpr int kSmallestBytes = 99 * 1024;
   for (int head_dim = 16; head_dim <= kMaxLatentDim; head_dim += 16) {
     for (int value_dim = 0; value_dim <= kMaxHeadDim; value_dim += 16) {
       for (int form = 0; form < 12; ++form) {
-        const DecodeSpec spec =
-            decode_spec({.variant = {.head_dim = head_dim, .value_dim = value_dim},
-                         .float8 = form % 2 == 1,
-                         .qv = form / 2 % 2 == 1},
-                        kWarpRows << form / 4);
-        ASSERT_LE(spec.needed_bytes(), kHopperSharedBytes)
-            << head_dim << ", " << value_dim << ", " << form;
-        ASSERT_EQ(spec.row_warps * spec.key_warps() * spec.column_warps(), DecodeSpec::kWarps);
-        ASSERT_EQ(spec.block_keys % (kWarpRows * spec.key_warps()), 0);
+        DecodeSpec spec{.variant = {.head_dim = head_dim, .value_dim = value_dim},
+                        .float8 = form % 2 == 1,
+                        .qv = form / 2 % 2 == 1};
+        const int rows = kWarpRows << form / 4;
+        expect_fits(spec, rows, kHopperSharedBytes);
+        spec.qv &= head_dim <= kMaxHeadDim;  // Wider heads are refused there.
+        expect_fits(spec, rows, kSmallestBytes);
+        ASSERT_FALSE(HasFailure()) << head_dim << ", " << value_dim << ", " << form;
       }
     }
   }
