@@ -13,7 +13,7 @@ from tilewise._options import Options
 from tilewise.distributed._ring import Ring
 from tilewise.distributed._schedule import Rule, schedule
 from tilewise.distributed._sharding import Sharding
-from tilewise.torch import _direct
+from tilewise.torch._direct import LIBRARY
 
 # Each GPU's nominal rate in one direction, in bytes a second: NVLink 4, and a 400 Gb/s adapter.
 LINKS = {"NVLink": 450e9, "InfiniBand": 50e9}
@@ -54,8 +54,8 @@ class Copies:
 def time_whole(tensors):
     *qkv, grad_out = tensors
     began = now(grad_out.device)
-    saved = _direct.Saved(*qkv, *_direct.forward(*qkv, CAUSAL, 2))
-    _direct.backward(saved, grad_out, None, CAUSAL)
+    saved = (*qkv, *LIBRARY.forward(tuple(qkv), CAUSAL, 2))
+    LIBRARY.backward((*saved, grad_out, None), CAUSAL, ())
     return now(grad_out.device) - began
 
 

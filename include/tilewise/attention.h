@@ -36,8 +36,10 @@ struct Window {
 
 // The mask is a pure function of the state, the sequence's index, the head and the two positions.
 struct Dropout {
-  double rate = 0;    // In [0, 1].
-  Tensor state = {};  // int32 or int64 [2], on the inputs' device: a seed and an offset.
+  double rate = 0;  // In [0, 1].
+  // int32 or int64 [2]: a seed and an offset. On the CPU, it is read before the call returns. On
+  // the inputs' GPU, it is read by the kernels, and so anew by each replay of a graph.
+  Tensor state = {};
 };
 
 // Where the inputs lie within a larger problem. Masks, ALiBi and dropout see the shifted values.

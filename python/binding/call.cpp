@@ -1,292 +1,201 @@
 #include "call.h"
 
+#include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <string>
-#include <type_traits>
-#include <utility>
 #include <vector>
 
-#include "problem/steps.h"
+#include "api/run.h"
+#include "arguments.h"
 
 namespace tilewise::python {
 namespace {
 
-// Takes the items of a tuple in order. The names are the user's, for error messages.
-class Reader {
+void validate(const Arguments& arguments, const auto& read) try {
+  read();
+} catch (const ValueError& error) {
+  const std::string message = error.what();
+  const bool shows_a_shape = message.find('[') != std::string::npos;
+  if (!arguments.heads_first || !shows_a_shape) throw;
+  throw ValueError(
+      message + " (The call had heads first, but q, k and v are shown with tokens before heads.)");
+}
+
+// The workspace is given back as soon as the work is queued, which is safe because its allocator
+// reuses memory in stream order.
+void run_beside(const Library& library, const Array& input, const auto& problem) {
+  Resources resources{.workspace_bytes = workspace_bytes(problem)};
+  nb::object workspace;
+  if (resources.workspace_bytes > 0) {
+    const std::array words{static_cast<std::int64_t>((resources.workspace_bytes + 3) / 4)};
+    workspace = library.empty(input, words, DType::kInt32);
+    resources.workspace = library.view(workspace, "workspace").data;
+  }
+  if (problem.device.kind == Device::Kind::kCuda)
+    resources.stream = library.current_stream(problem.device);
+  const nb::gil_scoped_release unlocked;  // A GPU call may have to compile.
+  run(problem, resources);
+}
+
+// With heads first it follows q's strides, as that of PyTorch's own attention does.
+nb::object new_output(const Library& library, const Arguments& arguments, const Problem& problem) {
+  const Tensor& q = arguments.q.tensor;
+  const bool is_like_q = problem.dtype == q.dtype && problem.value_dim == problem.head_dim;
+  if (is_like_q && arguments.heads_first && q.strides[q.rank - 1] == 1)
+    return library.empty_like(arguments.q);
+  auto shape = q.shape;
+  shape[q.rank - 1] = problem.value_dim;
+  return library.empty(arguments.q, Shape(shape).first(q.rank), problem.dtype);
+}
+
+nb::object new_statistic(const Library& library, const Arguments& arguments, const Problem& problem,
+                         bool stacked = false) {
+  const bool packed = problem.queries.packed();
+  const std::array<std::int64_t, 4> shape{2, packed ? 2 : problem.batch, problem.heads,
+                                          problem.queries.tokens};
+  return library.empty(arguments.q, Shape(shape).last((packed ? 2 : 3) + (stacked ? 1 : 0)),
+                       statistics_type(problem.dtype));
+}
+
+// One entry of a tensor's first axis.
+Tensor entry_of(const Tensor& stack, int index) {
+  Tensor entry = stack;
+  entry.data = static_cast<char*>(stack.data) + index * stack.strides[0] * size_of(stack.dtype);
+  --entry.rank;
+  std::shift_left(entry.shape.begin(), entry.shape.end(), 1);
+  std::shift_left(entry.strides.begin(), entry.strides.end(), 1);
+  return entry;
+}
+
+Outputs view_outputs(const Arguments& arguments, nb::handle out, nb::handle lse,
+                     nb::handle residual) {
+  const Tensor rows = arguments.rows(out, "out");
+  const Tensor statistic = arguments.optional(lse, "lse");
+  if (!residual.is(Py_Ellipsis))
+    return {rows, statistic, arguments.optional(residual, "lse_residual")};
+  if (statistic.rank < 1 || statistic.shape[0] != 2)
+    refuse("the stacked statistics must have a first axis of 2.");
+  return {rows, entry_of(statistic, 0), entry_of(statistic, 1)};
+}
+
+// A backward whose arguments are valid. It is told its results in order, and then run.
+class Backward {
  public:
-  Reader(const Library& library, const nb::tuple& items, bool heads_first = false)
-      : library_(library), items_(items), heads_first_(heads_first) {}
+  Backward(const Library& library, const nb::tuple& given, const nb::tuple& settings)
+      : library_(library), settings_(settings), arguments_(library, given, settings, nb::none()) {
+    const Outputs outputs = view_outputs(arguments_, given[3], given[4], given[5]);
+    const OutputGradients gradients{arguments_.rows(given[6], "grad_out"),
+                                    arguments_.optional(given[7], "grad_lse")};
+    validate(arguments_, [&] {
+      read_backward_arguments(arguments_.inputs, outputs, gradients, arguments_.options, problem_);
+    });
+  }
 
-  Tensor tensor(const char* name) { return library_.view(next(), name); }
+  void add_qkv(nb::handle grad_q, nb::handle grad_k, nb::handle grad_v) {
+    gradients_.q = add_rows(grad_q, arguments_.q, "grad_q");
+    gradients_.k = add_rows(grad_k, arguments_.k, "grad_k");
+    gradients_.v = add_rows(grad_v, arguments_.v, "grad_v");
+  }
 
-  Tensor optional_tensor(const char* name) { return skip_none() ? Tensor{} : tensor(name); }
-
-  // A tensor with a row for each token and head.
-  Tensor rows(const char* name) {
-    Tensor rows = tensor(name);
-    if (heads_first_ && rows.rank >= 3) {
-      std::swap(rows.shape[rows.rank - 2], rows.shape[rows.rank - 3]);
-      std::swap(rows.strides[rows.rank - 2], rows.strides[rows.rank - 3]);
+  void add_wanted(const nb::tuple& wanted) {
+    const Options& options = arguments_.options;
+    const DType real = statistics_type(problem_.dtype);
+    if (!wanted.empty()) gradients_.sinks = add_if(wanted[0], kSinks, options.sinks, real);
+    if (wanted.size() > 1)
+      gradients_.bias = add_if(wanted[1], kBias, options.bias, options.bias.dtype);
+    for (std::size_t i = 0; i + 2 < wanted.size(); ++i) {
+      const Tensor tensor =
+          i < options.captured.tensors.size() ? options.captured.tensors[i] : Tensor{};
+      captured_.push_back(add_if(wanted[i + 2], kFirstCaptured + i, tensor, real));
     }
-    return rows;
+    gradients_.captured = captured_;
   }
 
-  Tensor optional_rows(const char* name) { return skip_none() ? Tensor{} : rows(name); }
+  void add_delta() { gradients_.delta = add(new_statistic(library_, arguments_, problem_)); }
 
-  // The next item is a sequence, each of whose items `read` takes from a reader.
-  template <class Read>
-  auto list(Read read) {
-    const nb::tuple items(next());
-    Reader reader(library_, items);
-    std::vector<decltype(read(reader))> values;
-    for (std::size_t i = 0; i < items.size(); ++i) values.push_back(read(reader));
-    return values;
-  }
-
-  Functions functions() {
-    if (skip_none()) return {};
-    return nb::cast<Functions>(nb::module_::import_("tilewise._functions").attr("load")(next()));
-  }
-
-  template <class Number>
-  Number number(const char* name) {
-    const nb::handle item = next();
-    Number value{};
-    if (nb::try_cast(item, value)) return value;
-    const std::string kind = std::is_integral_v<Number>
-                                 ? "an integer of " + std::to_string(8 * sizeof(Number)) + " bits"
-                                 : "a number";
-    throw TypeError(complaint(name, kind, item));
-  }
-
-  template <class Number>
-  std::optional<Number> optional_number(const char* name) {
-    return skip_none() ? std::nullopt : std::optional(number<Number>(name));
-  }
-
-  bool flag() { return static_cast<bool>(nb::bool_(next())); }
-
-  // Whether the item is the second of two words.
-  bool choice(const char* name, const char* first, const char* second) {
-    const nb::handle item = next();
-    const auto is = [item](const char* text) {
-      return nb::isinstance<nb::str>(item) &&
-             PyUnicode_CompareWithASCIIString(item.ptr(), text) == 0;
-    };
-    if (is(first)) return false;
-    if (is(second)) return true;
-    throw ValueError(complaint(name, std::string("'") + first + "' or '" + second + "'", item));
+  nb::list run() {
+    read_gradients(arguments_.inputs, gradients_, arguments_.options, problem_);
+    run_beside(library_, arguments_.q, problem_);
+    return results_;
   }
 
  private:
-  static std::string complaint(const char* name, const std::string& expected, nb::handle item) {
-    return std::string("attention: ") + name + " must be " + expected + ", but is " +
-           nb::repr(item).c_str() + ".";
+  Tensor add(nb::handle result) {
+    results_.append(result);
+    return arguments_.optional(result, "a gradient");
   }
 
-  nb::handle peek() const {
-    if (position_ == items_.size()) throw ValueError("attention: too few arguments.");
-    return items_[position_];
+  Tensor add_rows(nb::handle target, const Array& input, const char* name) {
+    const nb::object result = target.is_none() ? library_.empty_like(input) : nb::borrow(target);
+    results_.append(result);
+    return arguments_.rows(result, name);
   }
 
-  nb::handle next() {
-    const nb::handle item = peek();
-    ++position_;
-    return item;
+  Tensor add_if(nb::handle is_wanted, std::size_t place, const Tensor& tensor, DType dtype) {
+    if (!tensor || !is_truthy(is_wanted)) return add(nb::none());
+    return add(library_.empty({settings_[place], tensor}, shape_of(tensor), dtype));
   }
-
-  bool skip_none() { return peek().is_none() && next(); }
 
   const Library& library_;
-  const nb::tuple& items_;
-  bool heads_first_;
-  std::size_t position_ = 0;
+  const nb::tuple& settings_;
+  const Arguments arguments_;
+  BackwardProblem problem_;
+  InputGradients gradients_;
+  std::vector<Tensor> captured_;
+  nb::list results_;
 };
-
-struct CallOptions : Options {
-  bool heads_first = false;
-  std::vector<Tensor> captured_tensors;
-  std::vector<double> captured_reals;
-  std::vector<int> captured_integers;
-};
-
-// In the order of the fields of tilewise._options.Options.
-CallOptions read_options(Reader reader) {
-  CallOptions options;
-  options.scale = reader.optional_number<double>("scale");
-  options.causal = reader.flag();
-  options.window.left = reader.optional_number<std::int64_t>("window[0]");
-  options.window.right = reader.optional_number<std::int64_t>("window[1]");
-  options.softcap = reader.number<double>("softcap");
-  options.dropout.rate = reader.number<double>("dropout_p");
-  if (reader.choice("align", "bottom_right", "top_left")) options.alignment = Alignment::kTopLeft;
-  options.chunk = reader.number<std::int64_t>("chunk");
-  options.shard.query_offset = reader.number<std::int64_t>("query_offset");
-  options.shard.key_offset = reader.number<std::int64_t>("key_offset");
-  options.shard.head_offset = reader.number<std::int64_t>("head_offset");
-  options.spare_multiprocessors = reader.number<int>("spare_multiprocessors");
-  options.heads_first = reader.flag();
-  options.key_splits = reader.number<int>("key_splits");
-  options.batch_invariant = reader.flag();
-  if (reader.choice("precision", "full", "8bit")) options.precision = Precision::kEightBit;
-  options.sinks = reader.optional_tensor("sinks");
-  options.alibi_slopes = reader.optional_tensor("alibi_slopes");
-  options.dropout.state = reader.optional_tensor("dropout_seed");
-  options.queries.offsets = reader.optional_tensor("cu_seqlens_q");
-  options.keys.offsets = reader.optional_tensor("cu_seqlens_k");
-  options.queries.lengths = reader.optional_tensor("seqused_q");
-  options.keys.lengths = reader.optional_tensor("seqused_k");
-  return options;
-}
-
-// In the order of the fields of tilewise._options.Cache.
-void read_cache(Reader reader, Inputs& inputs, Options& options) {
-  options.cache.page_table = reader.optional_tensor("page_table");
-  options.append.k = reader.optional_rows("new_k");
-  options.append.v = reader.optional_rows("new_v");
-  options.append.offsets = reader.optional_tensor("cu_seqlens_new");
-  options.cache.entries = reader.optional_tensor("cache_index");
-  options.cache.left_padding = reader.optional_tensor("left_padding");
-  options.rotary.cos = reader.optional_tensor("rotary_cos");
-  options.rotary.sin = reader.optional_tensor("rotary_sin");
-  options.rotary.positions = reader.optional_tensor("rotary_positions");
-  options.rotary.interleaved = reader.flag();
-  options.rotary.queries_advance = reader.flag();
-  inputs.qv = reader.optional_rows("qv");
-  options.cache.k_descale = reader.optional_tensor("k_descale");
-  options.cache.v_descale = reader.optional_tensor("v_descale");
-  options.cache.q_descale = reader.optional_tensor("q_descale");
-}
-
-// In the order of the fields of tilewise._options.Masks.
-void read_masks(Reader reader, CallOptions& options) {
-  BlockMask& blocks = options.block_mask;
-  blocks.block_queries = reader.number<std::int64_t>("block_size");
-  blocks.block_keys = reader.number<std::int64_t>("block_size");
-  options.mask = reader.optional_tensor("mask");
-  options.bias = reader.optional_tensor("bias");
-  blocks.grid = reader.optional_tensor("block_mask");
-  blocks.partial = {reader.optional_tensor("kv_num_blocks"), reader.optional_tensor("kv_indices")};
-  blocks.full = {reader.optional_tensor("full_kv_num_blocks"),
-                 reader.optional_tensor("full_kv_indices")};
-  options.functions = reader.functions();
-  options.captured_reals =
-      reader.list([](Reader& item) { return item.number<double>("a captured real"); });
-  options.captured_integers =
-      reader.list([](Reader& item) { return item.number<int>("a captured integer"); });
-  options.captured_tensors =
-      reader.list([](Reader& item) { return item.tensor("a captured tensor"); });
-  options.captured = {options.captured_tensors, options.captured_reals, options.captured_integers};
-}
-
-Inputs read_inputs(Reader& reader) {
-  return {reader.rows("q"), reader.rows("k"), reader.rows("v")};
-}
-
-void follow_tf32_setting(const Library& library, const Tensor& q, Options& options) {
-  if (q.dtype == DType::kFloat32 && q.device.kind == Device::Kind::kCuda &&
-      options.precision == Precision::kFull && library.allows_tf32()) {
-    options.precision = Precision::kTf32;
-  }
-}
-
-Outputs read_outputs(Reader& reader) {
-  return {reader.rows("out"), reader.optional_tensor("lse"),
-          reader.optional_tensor("lse_residual")};
-}
-
-// Finds a GPU call its stream and workspace, and runs it. The workspace is given back as soon as
-// the work is queued, which is safe because its allocator reuses memory in stream order.
-void run(const Library& library, nb::handle q, Device device, bool heads_first,
-         const auto& workspace_bytes, const auto& call) try {
-  Resources resources;
-  nb::object workspace;
-  if (device.kind == Device::Kind::kCuda) {
-    resources.stream = library.current_stream(device);
-    resources.workspace_bytes = workspace_bytes();
-  }
-  if (resources.workspace_bytes > 0) {
-    workspace = library.allocate_workspace(q, resources.workspace_bytes);
-    resources.workspace = library.view(workspace, "workspace").data;
-  }
-  const nb::gil_scoped_release unlocked;  // A GPU call may have to compile.
-  call(resources);
-} catch (const ValueError& error) {
-  if (!heads_first) throw;
-  throw ValueError(std::string(error.what()) +
-                   " (The call had heads first; shapes are shown with tokens before heads.)");
-}
-
-void check_inputs(const Library& library, nb::handle q, const Inputs& inputs,
-                  const CallOptions& options) {
-  Problem problem;
-  run(
-      library, q, inputs.q.device, options.heads_first, [] { return std::size_t{0}; },
-      [&](const Resources& /*unused*/) { tilewise::read_inputs(inputs, options, problem); });
-}
 
 }  // namespace
 
-void forward(const Library& library, const nb::tuple& tensors, const nb::tuple& python_options,
-             nb::handle cache, nb::handle masks) {
-  CallOptions options = read_options({library, python_options});
-  Reader reader(library, tensors, options.heads_first);
-  Inputs inputs = read_inputs(reader);
-  follow_tf32_setting(library, inputs.q, options);
-  if (!cache.is_none())
-    read_cache({library, nb::cast<nb::tuple>(cache), options.heads_first}, inputs, options);
-  if (!masks.is_none()) read_masks({library, nb::cast<nb::tuple>(masks)}, options);
-  if (tensors.size() == 3) {
-    check_inputs(library, tensors[0], inputs, options);
-    return;
-  }
-  const Outputs outputs = read_outputs(reader);
-  run(
-      library, tensors[0], inputs.q.device, options.heads_first,
-      [&] { return attention_workspace_bytes(inputs, outputs, options); },
-      [&](const Resources& resources) { attention(inputs, outputs, options, resources); });
+nb::tuple forward(const Library& library, const nb::tuple& qkv, const nb::tuple& settings,
+                  Statistics statistics, nb::handle cache) {
+  const Arguments arguments(library, qkv, settings, cache);
+  Problem problem;
+  validate(arguments, [&] { read_arguments(arguments.inputs, arguments.options, problem); });
+
+  const bool stacked = statistics == Statistics::kStacked;
+  const nb::object out = new_output(library, arguments, problem);
+  nb::object lse = nb::none();
+  nb::object residual = nb::none();
+  if (statistics != Statistics::kNone) lse = new_statistic(library, arguments, problem, stacked);
+  if (statistics == Statistics::kBoth) residual = new_statistic(library, arguments, problem);
+  const Outputs outputs = view_outputs(arguments, out, lse, stacked ? Py_Ellipsis : residual.ptr());
+  read_outputs(arguments.inputs, outputs, problem);
+  run_beside(library, arguments.q, problem);
+  return nb::make_tuple(out, lse, residual);
 }
 
-void backward(const Library& library, const nb::tuple& tensors, const nb::tuple& python_options,
-              nb::handle masks) {
-  CallOptions options = read_options({library, python_options});
-  Reader reader(library, tensors, options.heads_first);
-  const Inputs inputs = read_inputs(reader);
-  follow_tf32_setting(library, inputs.q, options);
-  const Outputs outputs = read_outputs(reader);
-  const OutputGradients given{reader.rows("grad_out"), reader.optional_tensor("grad_lse")};
-  InputGradients wanted{reader.rows("grad_q"), reader.rows("grad_k"), reader.rows("grad_v"),
-                        reader.optional_tensor("grad_sinks"), reader.optional_tensor("delta")};
-  std::vector<Tensor> captured_gradients;
-  if (!masks.is_none()) {
-    read_masks({library, nb::cast<nb::tuple>(masks)}, options);
-    wanted.bias = reader.optional_tensor("grad_bias");
-    captured_gradients.resize(options.captured_tensors.size());
-    for (Tensor& gradient : captured_gradients) gradient = reader.optional_tensor("a gradient");
-    wanted.captured = captured_gradients;
-  }
-  run(
-      library, tensors[0], inputs.q.device, options.heads_first,
-      [&] { return attention_backward_workspace_bytes(inputs, outputs, given, wanted, options); },
-      [&](const Resources& resources) {
-        attention_backward(inputs, outputs, given, wanted, options, resources);
-      });
+nb::list backward(const Library& library, const nb::tuple& given, const nb::tuple& settings,
+                  const nb::tuple& wanted) {
+  Backward call(library, given, settings);
+  call.add_qkv(nb::none(), nb::none(), nb::none());
+  call.add_wanted(wanted);
+  return call.run();
 }
 
-void merge_partials(const Library& library, const nb::tuple& tensors) {
-  Reader reader(library, tensors);
-  const Partials partials{reader.tensor("outs"), reader.tensor("lses")};
-  if (tensors.size() == 2) {
-    read_partials(partials);
-    return;
-  }
-  const Outputs outputs{reader.tensor("out"), reader.tensor("lse")};
-  run(
-      library, tensors[0], partials.out.device, /*heads_first=*/false,
-      [] { return std::size_t{0}; },
-      [&](const Resources& resources) { merge(partials, outputs, resources); });
+nb::list backward_into(const Library& library, const nb::tuple& given, const nb::tuple& settings,
+                       const nb::tuple& wanted, const nb::tuple& targets) {
+  Backward call(library, given, settings);
+  call.add_qkv(targets[0], targets[1], targets[2]);
+  call.add_wanted(wanted);
+  call.add_delta();
+  return call.run();
+}
+
+nb::tuple merge_partials(const Library& library, nb::handle outs, nb::handle lses,
+                         nb::handle like) {
+  const Partials partials{library.view(outs, "outs"), library.view(lses, "lses")};
+  read_partials(partials);
+  const auto one_part = [&](const Array& typed, const Tensor& parts) {
+    return library.empty(typed, shape_of(parts).subspan(1), typed.tensor.dtype);
+  };
+  const nb::object out = one_part({like, library.view(like, "out")}, partials.out);
+  const nb::object lse = one_part({lses, partials.lse}, partials.lse);
+  const Outputs outputs{library.view(out, "out"), library.view(lse, "lse")};
+  run_beside(library, {outs, partials.out}, make_merge_problem(partials, outputs));
+  return nb::make_tuple(out, lse);
 }
 
 }  // namespace tilewise::python

@@ -1,27 +1,37 @@
-// One call: its Python arguments translated, then run.
+// One call: its arguments validated, its results allocated, and its work run.
+// arguments.h explains `settings` and `cache`.
 #pragma once
 
 #include <nanobind/nanobind.h>
 
 #include "library.h"
-#include "tilewise/attention.h"
 
 namespace tilewise::python {
 
-// `tensors` is (q, k, v, out, lse, lse_residual), and `python_options` is a
-// tilewise._options.Options. A tensor that the C++ API can do without may be None. `cache` and
-// `masks` are that module's Cache and Masks, or None. Given just (q, k, v), it only checks their
-// types and sizes, for a caller that could not allocate the results.
-void forward(const Library& library, const nb::tuple& tensors, const nb::tuple& python_options,
-             nb::handle cache, nb::handle masks);
+// Which row statistics a forward gives. To Python, the first three are their count.
+enum class Statistics {
+  kNone,
+  kLse,
+  kBoth,
+  kStacked,  // Both in place of lse, along a new first axis. That saves an allocation.
+};
 
-// `tensors` goes on with (grad_out, grad_lse, grad_q, grad_k, grad_v, grad_sinks, delta), and
-// if there are masks, with grad_bias and a gradient for each captured tensor.
-void backward(const Library& library, const nb::tuple& tensors, const nb::tuple& python_options,
-              nb::handle masks);
+// Gives (out, lse, lse_residual), with None for each that was not asked for.
+nb::tuple forward(const Library& library, const nb::tuple& qkv, const nb::tuple& settings,
+                  Statistics statistics, nb::handle cache);
 
-// `tensors` is (partial outputs, partial lse, out, lse). Given just the first two, it only checks
-// them.
-void merge_partials(const Library& library, const nb::tuple& tensors);
+// `given` is (q, k, v, out, lse, lse_residual, grad_out, grad_lse), with Ellipsis for a residual
+// that is stacked with lse. Gives the gradients of q, k and v, and then one or None for each flag
+// of `wanted`: that of the sinks, of the bias, and of each captured tensor.
+nb::list backward(const Library& library, const nb::tuple& given, const nb::tuple& settings,
+                  const nb::tuple& wanted);
+
+// The same, followed by delta. Those of the three `targets` that are not None are overwritten with
+// the gradients of q, k and v.
+nb::list backward_into(const Library& library, const nb::tuple& given, const nb::tuple& settings,
+                       const nb::tuple& wanted, const nb::tuple& targets);
+
+// Gives (out, lse), with out in the type of the array `like`.
+nb::tuple merge_partials(const Library& library, nb::handle outs, nb::handle lses, nb::handle like);
 
 }  // namespace tilewise::python

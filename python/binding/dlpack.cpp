@@ -1,8 +1,9 @@
 #include "dlpack.h"
 
+#include <algorithm>
 #include <string>
 
-#include "tilewise/error.h"
+#include "problem/message.h"
 
 namespace tilewise::python {
 namespace {
@@ -49,9 +50,9 @@ DType to_dtype(nb::dlpack::dtype dtype, const char* name) {
   if (is(Code::Bool, 8)) return DType::kBool;
   if (is(Code::Int, 32)) return DType::kInt32;
   if (is(Code::Int, 64)) return DType::kInt64;
-  throw TypeError(std::string("attention: ") + name + " is " + name_of(dtype) +
-                  ", but values must be float16, bfloat16, float32 or float64, indices int32 "
-                  "or int64, and masks bool. The only 8-bit type is float8_e4m3fn.");
+  refuse<TypeError>(name, " is ", name_of(dtype),
+                    ", but values must be float16, bfloat16, float32 or float64, indices int32 "
+                    "or int64, and masks bool. The only 8-bit type is float8_e4m3fn.");
 }
 
 Device to_device(nb::dlpack::device device, const char* name) {
@@ -63,16 +64,15 @@ Device to_device(nb::dlpack::device device, const char* name) {
     case nb::device::cuda_managed::value:
       return Device::cuda(device.device_id);
     default:
-      throw ValueError(std::string("attention: ") + name +
-                       " must be on the CPU or on a CUDA GPU, but its DLPack device type is " +
-                       std::to_string(device.device_type) + ".");
+      refuse(name, " must be on the CPU or on a CUDA GPU, but its DLPack device type is ",
+             device.device_type, ".");
   }
 }
 
 void require_known_version(std::uint32_t major_version) {
   if (major_version == kDlpackMajorVersion) return;
-  throw UnsupportedError("attention: tilewise reads DLPack version 1, but was given version " +
-                         std::to_string(major_version) + ".");
+  refuse<UnsupportedError>("tilewise reads DLPack version 1, but was given version ", major_version,
+                           ".");
 }
 
 const void* open_capsule(nb::handle capsule, const char* kind) {
@@ -92,20 +92,18 @@ const ExchangeApi& exchange_api_of(nb::handle array_type) {
 
 Tensor to_tensor(const nb::dlpack::dltensor& description, const char* name) {
   if (description.ndim > Tensor::kMaxRank) {
-    throw ValueError(std::string("attention: ") + name + " has " +
-                     std::to_string(description.ndim) +
-                     " dimensions. The expected layout is [batch, tokens, heads, dim].");
+    refuse(name, " has ", description.ndim, " axes, but no argument has more than ",
+           Tensor::kMaxRank, ".");
   }
   Tensor tensor{.data = static_cast<char*>(description.data) + description.byte_offset,
                 .dtype = to_dtype(description.dtype, name),
                 .device = to_device(description.device, name),
                 .rank = description.ndim};
-  std::int64_t dense_stride = 1;  // No strides means row-major.
-  for (int axis = tensor.rank - 1; axis >= 0; --axis) {
-    tensor.shape[axis] = description.shape[axis];
-    tensor.strides[axis] =
-        description.strides != nullptr ? description.strides[axis] : dense_stride;
-    dense_stride *= description.shape[axis];
+  std::copy_n(description.shape, tensor.rank, tensor.shape.begin());
+  if (description.strides == nullptr) {
+    tensor.strides = row_major_strides(shape_of(tensor));
+  } else {
+    std::copy_n(description.strides, tensor.rank, tensor.strides.begin());
   }
   return tensor;
 }

@@ -3,14 +3,26 @@
 
 #include <nanobind/nanobind.h>
 
-#include <cstddef>
 #include <cstdint>
 #include <utility>
 
 #include "dlpack.h"
+#include "problem/message.h"
 #include "tilewise/tensor.h"
 
 namespace tilewise::python {
+
+// A borrowed array, and its view.
+struct Array {
+  nb::handle object;
+  Tensor tensor;
+};
+
+inline nb::tuple to_tuple(Shape values) {
+  nb::tuple_builder tuple(values.size());
+  for (const std::int64_t value : values) tuple.put(nb::int_(value));
+  return tuple.commit();
+}
 
 class Library {
  public:
@@ -19,65 +31,43 @@ class Library {
   Library& operator=(const Library&) = delete;
   virtual ~Library() = default;
 
+  // `name` is for error messages.
   virtual Tensor view(nb::handle array, const char* name) const = 0;
   virtual void* current_stream(Device device) const = 0;
 
   // Whether the library's own float32 products on a GPU may use TF32.
   virtual bool allows_tf32() const { return false; }
 
-  // Something that view() takes: this many bytes on q's device, ordered with the current stream.
-  virtual nb::object allocate_workspace(nb::handle q, std::size_t bytes) const = 0;
+  // A row-major array on the device of `like`. Its memory is ordered with the current stream.
+  virtual nb::object empty(const Array& like, Shape shape, DType dtype) const = 0;
+
+  // This one may also order its axes in memory as `like` does.
+  virtual nb::object empty_like(const Array& like) const {
+    return empty(like, shape_of(like.tensor), like.tensor.dtype);
+  }
 };
 
-// How a call on PyTorch tensors has to run.
-enum class Route { kDirect, kAutograd, kDispatcher };
-
-// PyTorch, through its DLPack exchange table, so that nothing links libtorch.
-class Torch final : public Library {
- public:
-  explicit Torch(nb::handle torch);
-
-  Tensor view(nb::handle array, const char* name) const override;
-  void* current_stream(Device device) const override;
-  bool allows_tf32() const override;
-  nb::object allocate_workspace(nb::handle q, std::size_t bytes) const override;
-
-  // Items of `options` that are not tensors are skipped.
-  Route route(const nb::tuple& tensors, const nb::tuple& options) const;
-
-  // An output for the commonest call, or None: q is contiguous and v has its head size.
-  nb::object new_common_output(nb::handle q_array, nb::handle v_array) const;
-
- private:
-  bool is_tensor(nb::handle object) const;
-  bool is_plain_memory(nb::handle tensor) const;
-  bool is_intercepted() const;
-
-  nb::object tensor_type_, parameter_type_;
-  nb::object is_grad_enabled_, dispatch_modes_, has_transforms_, is_jit_tracing_, forward_ad_;
-  nb::object matmul_settings_, is_neg_, empty_like_, new_empty_, int32_;
-  nb::object requires_grad_name_, dual_level_name_;
-  const ExchangeApi& exchange_;
-};
-
-// Any other library. Python exports its arrays as DLPack capsules.
+// Any library but PyTorch. Python exports its arrays as DLPack capsules, and keeps those alive.
 class Capsules final : public Library {
  public:
-  Capsules(std::uintptr_t stream, nb::callable allocate)
-      : stream_(stream), allocate_(std::move(allocate)) {}
+  Capsules(std::uintptr_t stream, nb::callable export_array, nb::callable allocate)
+      : stream_(stream), export_(std::move(export_array)), allocate_(std::move(allocate)) {}
 
   Tensor view(nb::handle array, const char* name) const override {
-    return view_capsule(array, name);
+    return view_capsule(export_(array, name), name);
   }
   void* current_stream(Device /*device*/) const override {
     return reinterpret_cast<void*>(stream_);  // NOLINT(performance-no-int-to-ptr)
   }
-  nb::object allocate_workspace(nb::handle /*q*/, std::size_t bytes) const override {
-    return allocate_(bytes);
+  // Not every library has a name for every type that it can hold.
+  nb::object empty(const Array& like, Shape shape, DType dtype) const override {
+    if (dtype == like.tensor.dtype) return allocate_(to_tuple(shape), like.object.attr("dtype"));
+    return allocate_(to_tuple(shape), spell(dtype).c_str());
   }
 
  private:
   std::uintptr_t stream_;
+  nb::callable export_;
   nb::callable allocate_;
 };
 

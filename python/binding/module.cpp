@@ -7,10 +7,12 @@
 #include "call.h"
 #include "cpu/cpu.h"
 #include "cuda/backend.h"
+#include "eager.h"
 #include "functions.h"
 #include "library.h"
 #include "tilewise/attention.h"
 #include "tilewise/info.h"
+#include "torch.h"
 
 namespace tilewise::python {
 namespace {
@@ -26,18 +28,6 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
   } catch (const UnsupportedError& error) {
     PyErr_SetString(PyExc_NotImplementedError, error.what());
   }
-}
-
-// The whole of a common call that wants only `out`, for the sake of host time. Any other call is
-// left to Python, and gets its route back.
-nb::object attend_or_route(const Torch& torch, nb::handle q, nb::handle k, nb::handle v,
-                           const nb::tuple& options) {
-  const Route route = torch.route(nb::make_tuple(q, k, v), options);
-  nb::object out = route == Route::kDirect ? torch.new_common_output(q, v) : nb::none();
-  if (out.is_none()) return nb::int_(static_cast<int>(route));
-  forward(torch, nb::make_tuple(q, k, v, out, nb::none(), nb::none()), options, nb::none(),
-          nb::none());
-  return out;
 }
 
 // Ctrl-C, and any other signal whose handler raises, ends a long CPU call. Python runs handlers on
@@ -58,28 +48,44 @@ nb::dict facts_by_topic() {
   return facts;
 }
 
+void define_libraries(nb::module_& module) {
+  const nb::arg given;
+  const auto any = nb::arg().none();
+  nb::class_<Library>(module, "Library")
+      .def(
+          "forward",
+          [](const Library& library, const nb::tuple& qkv, const nb::tuple& settings,
+             int statistics, nb::handle cache) {
+            return forward(library, qkv, settings, static_cast<Statistics>(statistics), cache);
+          },
+          given, given, given, nb::arg() = nb::none())
+      .def("backward", backward)
+      .def("backward_into", backward_into)
+      .def("merge", merge_partials, any, any, any);
+  nb::class_<Capsules, Library>(module, "Capsules")
+      .def(nb::init<std::uintptr_t, nb::callable, nb::callable>());
+  nb::class_<Torch, Library>(module, "Torch")
+      .def(nb::init<nb::handle>())
+      .def("forward_and_save", forward_and_save)
+      .def("save", save)
+      .def("is_direct",
+           [](const Torch& torch, const nb::tuple& tensors, const nb::tuple& settings) {
+             return torch.route({tensors, settings}) == Route::kDirect;
+           });
+  nb::class_<Eager>(module, "Eager")
+      .def(nb::init<const Torch&, nb::callable, nb::callable, nb::callable>(),
+           nb::keep_alive<1, 2>())
+      .def("attend", &Eager::attend, given, given, any, any)
+      .def("differentiate", &Eager::differentiate, given, any, nb::arg() = nb::none());
+}
+
 void define(nb::module_& module) {
   nb::set_leak_warnings(false);  // PyTorch keeps operators, and what they refer to, past exit.
   nb::register_exception_translator(translate_error);
   let_signals_interrupt();
 
   nb::class_<Functions>(module, "Functions").def(nb::new_(&make_functions));
-  nb::class_<Library>(module, "Library")
-      .def("forward", forward, nb::arg(), nb::arg(), nb::arg() = nb::none(), nb::arg() = nb::none())
-      .def("backward", backward, nb::arg(), nb::arg(), nb::arg() = nb::none())
-      .def("merge", merge_partials);
-  nb::class_<Capsules, Library>(module, "Capsules").def(nb::init<std::uintptr_t, nb::callable>());
-  nb::class_<Torch, Library>(module, "Torch")
-      .def(nb::init<nb::handle>())
-      .def("attend_or_route", attend_or_route, nb::arg().none(), nb::arg().none(), nb::arg().none(),
-           nb::arg())
-      .def("route", [](const Torch& torch, const nb::tuple& tensors, const nb::tuple& options) {
-        return static_cast<int>(torch.route(tensors, options));
-      });
-  module.attr("DIRECT") = static_cast<int>(Route::kDirect);
-  module.attr("AUTOGRAD") = static_cast<int>(Route::kAutograd);
-  module.attr("DISPATCHER") = static_cast<int>(Route::kDispatcher);
-
+  define_libraries(module);
   module.def("version", version).def("describe_system", facts_by_topic);
   module.def("wait_for_default_stream", cuda::wait_for_default_stream,
              nb::call_guard<nb::gil_scoped_release>());

@@ -1,41 +1,58 @@
-#include <string>
+#include "torch.h"
 
-#include "library.h"
-#include "tilewise/error.h"
+#include <cstdint>
+#include <utility>
+
+#include "philox.h"
 
 namespace tilewise::python {
 namespace {
 
-nb::object interned(const char* name) { return nb::steal(PyUnicode_InternFromString(name)); }
-
 bool is_true(nb::handle value) { return value.ptr() == Py_True; }
+
+// Whether the elements fill their memory, in any order of the axes.
+bool is_dense(const Tensor& tensor) {
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    std::int64_t inner_elements = 1;
+    for (int other = 0; other < tensor.rank; ++other) {
+      if (std::pair(tensor.strides[other], other) < std::pair(tensor.strides[axis], axis))
+        inner_elements *= tensor.shape[other];
+    }
+    if (tensor.shape[axis] != 1 && tensor.strides[axis] != inner_elements) return false;
+  }
+  return true;
+}
 
 }  // namespace
 
 Torch::Torch(nb::handle torch)
-    : tensor_type_(torch.attr("Tensor")),
+    : torch_(nb::borrow(torch)),
+      core_(torch.attr("_C")),
+      cuda_(torch.attr("cuda")),
+      tensor_type_(torch.attr("Tensor")),
       parameter_type_(torch.attr("nn").attr("Parameter")),
-      is_grad_enabled_(torch.attr("is_grad_enabled")),
-      dispatch_modes_(torch.attr("_C").attr("_len_torch_dispatch_stack")),
-      has_transforms_(torch.attr("_C").attr("_are_functorch_transforms_active")),
-      is_jit_tracing_(torch.attr("_C").attr("_is_tracing")),
       forward_ad_(torch.attr("autograd").attr("forward_ad")),
-      matmul_settings_(torch.attr("backends").attr("cuda").attr("matmul")),
+      allocators_(core_.attr("_dynamo").attr("guards")),
+      is_grad_enabled_(torch.attr("is_grad_enabled")),
+      dispatch_modes_(core_.attr("_len_torch_dispatch_stack")),
+      has_transforms_(core_.attr("_are_functorch_transforms_active")),
+      is_jit_tracing_(core_.attr("_is_tracing")),
       is_neg_(tensor_type_.attr("is_neg")),
-      empty_like_(torch.attr("empty_like")),
-      new_empty_(tensor_type_.attr("new_empty")),
-      int32_(torch.attr("int32")),
-      requires_grad_name_(interned("requires_grad")),
-      dual_level_name_(interned("_current_level")),
-      exchange_(exchange_api_of(tensor_type_)) {}
+      exchange_(exchange_api_of(tensor_type_)) {
+  for (std::size_t i = 0; i < dtypes_.size(); ++i)
+    dtypes_[i] = torch.attr(spell(static_cast<DType>(i)).c_str());
+}
 
 Tensor Torch::view(nb::handle array, const char* name) const {
-  if (!is_tensor(array)) {
-    throw TypeError(std::string("attention: ") + name + " must be a torch.Tensor, but is " +
-                    nb::inst_name(array).c_str() + ".");
-  }
+  if (!is_tensor(array))
+    refuse<TypeError>(name, " must be a torch.Tensor, but is ", nb::inst_name(array).c_str(), ".");
   nb::dlpack::dltensor description;
-  if (exchange_.describe(array.ptr(), &description) != 0) throw nb::python_error();
+  if (exchange_.describe(array.ptr(), &description) != 0) {
+    PyErr_Clear();
+    const nb::str kind = nb::str("{0.layout} {0.dtype} on {0.device}").format(array);
+    refuse<TypeError>(name, " must be a strided tensor on the CPU or a CUDA GPU, but is ",
+                      kind.c_str(), ".");
+  }
   return to_tensor(description, name);
 }
 
@@ -49,49 +66,71 @@ void* Torch::current_stream(Device device) const {
 
 // PyTorch's older switches show in this one too.
 bool Torch::allows_tf32() const {
-  return nb::getattr(matmul_settings_, "fp32_precision").equal(nb::str("tf32"));
+  const nb::object matmul = torch_.attr("backends").attr("cuda").attr("matmul");
+  return nb::getattr(matmul, "fp32_precision").equal(nb::str("tf32"));
 }
 
-nb::object Torch::allocate_workspace(nb::handle q, std::size_t bytes) const {
-  return new_empty_(q, (bytes + 3) / 4, nb::arg("dtype") = int32_);
+nb::object Torch::empty(const Array& like, Shape shape, DType dtype) const {
+  const auto strides = row_major_strides(shape);
+  return empty_strided(like, shape, Shape(strides).first(shape.size()), dtype);
 }
 
-Route Torch::route(const nb::tuple& tensors, const nb::tuple& options) const {
+nb::object Torch::empty_like(const Array& like) const {
+  const Tensor& tensor = like.tensor;
+  if (!is_dense(tensor)) return torch_.attr("empty_like")(like.object);
+  return empty_strided(like, shape_of(tensor), strides_of(tensor), tensor.dtype);
+}
+
+// The allocators of Inductor's programs skip the dispatcher, and take a third of the time.
+nb::object Torch::empty_strided(const Array& like, Shape shape, Shape strides, DType dtype) const {
+  const nb::handle type = dtypes_[static_cast<int>(dtype)];
+  const nb::tuple sizes = to_tuple(shape);
+  const nb::tuple steps = to_tuple(strides);
+  const Device device = like.tensor.device;
+  if (device.kind == Device::Kind::kCpu)
+    return allocators_.attr("_empty_strided_cpu")(sizes, steps, type);
+  if (is_current(device)) return allocators_.attr("_empty_strided_cuda")(sizes, steps, type);
+  return like.object.attr("new_empty_strided")(sizes, steps, nb::arg("dtype") = type);
+}
+
+bool Torch::is_current(Device gpu) const {
+  return nb::cast<int>(core_.attr("_cuda_getDevice")()) == gpu.index;
+}
+
+// It equals the kernel's draw so that a checkpoint may be replayed by another route.
+nb::object Torch::draw_on_host(Device device) const {
+  if (device.kind == Device::Kind::kCpu || !is_current(device) ||
+      is_true(core_.attr("_cuda_isCurrentStreamCapturing")())) {
+    return nb::none();
+  }
+  const nb::object generator = cuda_.attr("default_generators")[device.index];
+  const auto seed = nb::cast<std::uint64_t>(generator.attr("initial_seed")());
+  const auto offset = nb::cast<std::uint64_t>(generator.attr("get_offset")());
+  generator.attr("set_offset")(offset + kPhiloxWords);
+  constexpr std::uint64_t kRange = std::uint64_t{1} << 62;
+  return nb::make_tuple(philox(seed, offset, 0) % kRange, philox(seed, offset, 1) % kRange);
+}
+
+Route Torch::route(std::initializer_list<nb::handle> groups) const {
   if (is_intercepted()) return Route::kDispatcher;
   const bool records = is_true(is_grad_enabled_());
   Route route = Route::kDirect;
-  for (const nb::tuple* group : {&tensors, &options}) {
-    for (const nb::handle item : *group) {
+  for (const nb::handle group : groups) {
+    if (group.is_none()) continue;
+    for (const nb::handle item : nb::borrow<nb::tuple>(group)) {
       if (!is_tensor(item)) continue;
       if (!is_plain_memory(item)) return Route::kDispatcher;
-      if (records && is_true(nb::getattr(item, requires_grad_name_))) route = Route::kAutograd;
+      if (records && route == Route::kDirect && is_true(nb::getattr(item, "requires_grad")))
+        route = Route::kAutograd;
     }
   }
   return route;
 }
 
-nb::object Torch::new_common_output(nb::handle q_array, nb::handle v_array) const {
-  const Tensor q = view(q_array, "q");
-  const Tensor v = view(v_array, "v");
-  if (q.dtype == DType::kFloat8E4M3 || q.rank == 0 || q.rank != v.rank ||
-      q.shape[q.rank - 1] != v.shape[v.rank - 1]) {
-    return nb::none();
-  }
-  std::int64_t dense_stride = 1;
-  for (int axis = q.rank - 1; axis >= 0; --axis) {
-    if (q.shape[axis] != 1 && q.strides[axis] != dense_stride) return nb::none();
-    dense_stride *= q.shape[axis];
-  }
-  try {
-    return empty_like_(q_array);
-  } catch (const nb::python_error& error) {
-    if (!error.matches(PyExc_RuntimeError)) throw;
-    return nb::none();  // Python tries again, and finds out why there is no room.
-  }
-}
-
 bool Torch::is_tensor(nb::handle object) const {
-  return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr())) != 0;
+  // Every tensor type is a Python class. Most settings are not, and their bases need no search.
+  return PyType_HasFeature(Py_TYPE(object.ptr()), Py_TPFLAGS_HEAPTYPE) != 0 &&
+         PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr())) != 0;
 }
 
 // Whether the tensor's values are what its pointer and strides say.
@@ -110,7 +149,7 @@ bool Torch::is_plain_memory(nb::handle tensor) const {
 bool Torch::is_intercepted() const {
   return nb::cast<int>(dispatch_modes_()) > 0 || is_true(has_transforms_()) ||
          is_true(is_jit_tracing_()) ||
-         nb::cast<int>(nb::getattr(forward_ad_, dual_level_name_)) >= 0;
+         nb::cast<int>(nb::getattr(forward_ad_, "_current_level")) >= 0;
 }
 
 }  // namespace tilewise::python

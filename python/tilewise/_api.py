@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
+import tilewise
 from tilewise import _arrays
 from tilewise._keywords import Features, read_features
 from tilewise._options import Options
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 
 Array = TypeVar("Array")
 Window = tuple[int | None, int | None]
+
+_OPTIONS = frozenset(Options._fields) - {"window_left", "window_right"}
 
 
 def attention(
@@ -31,7 +34,7 @@ def attention(
     alibi_slopes: Array | None = None,
     sinks: Array | None = None,
     dropout_p: float = 0.0,
-    dropout_seed: int | Array | None = None,
+    dropout_seed: int | tuple[int, int] | Array | None = None,
     cu_seqlens_q: Array | None = None,
     cu_seqlens_k: Array | None = None,
     seqused_q: Array | None = None,
@@ -65,7 +68,7 @@ def attention(
         alibi_slopes: [heads] or [batch, heads]: s -= slope * |p - j|.
         sinks: [heads]: a score that joins only the softmax's denominator.
         dropout_p: The share of weights to drop.
-        dropout_seed: An integer or an int64 array [2] that fixes the mask, on every device.
+        dropout_seed: An integer, a tuple of two or an array [2]. It fixes the mask on any device.
             By default it is drawn from PyTorch's generator, or else from the operating system.
         cu_seqlens_q: [batch + 1]: where each packed sequence of queries starts.
         cu_seqlens_k: The same for keys and values.
@@ -127,13 +130,9 @@ def attention(
         seqused_q,
         seqused_k,
     )
-    cache, masks = read_features(features, _full_front_end(q), q) if features else (None, None)
-    if cache is not None:
-        out, lse = _full_front_end(q).attend_cache(q, k, v, options, cache, return_lse)
-    elif masks is not None:
-        out, lse = _full_front_end(q).attend_masked(q, k, v, options, masks, return_lse)
-    else:
-        out, lse = _front_end(q).attention(q, k, v, options, return_lse)
+    front_end = _front_end(q)
+    cache, masks = read_features(features, front_end, q) if features else (None, None)
+    out, lse = front_end.attention(q, k, v, options, return_lse, masks, cache)
     return (out, lse) if return_lse else out
 
 
@@ -157,17 +156,18 @@ def attention_backward(
     result is that part's share of the gradients. `lse_residual` is what rounding took from `lse`.
     """
     left, right = _bounds(window)
-    features = {name: keywords.pop(name) for name in tuple(keywords) if name not in Options._fields}
+    keywords.pop("return_lse", None)
+    features = {name: keywords.pop(name) for name in tuple(keywords) if name not in _OPTIONS}
     options = Options(window_left=left, window_right=right, **keywords)
-    cache, masks = read_features(features, _full_front_end(q), q) if features else (None, None)
+    front_end = _front_end(q)
+    cache, masks = read_features(features, front_end, q)
     if cache is not None:
         given = ", ".join(sorted(name for name, value in features.items() if value is not None))
         raise NotImplementedError(f"attention: there is no backward with {given}.")
-    saved = (q, k, v, out, lse, lse_residual)
-    if masks is not None:
-        return tuple(_full_front_end(q).masked_backward(saved, grad_out, grad_lse, options, masks))
-    gradients = _front_end(q).attention_backward(saved, grad_out, grad_lse, options)
-    return tuple(gradients[: 3 if options.sinks is None else 4])
+    tensors = (q, k, v, out, lse, lse_residual, grad_out, grad_lse)
+    wanted = (options.sinks is not None, masks is not None and masks.bias is not None)
+    gradients = front_end.attention_backward(tensors, options, masks, wanted)
+    return tuple(x for x in gradients if x is not None)
 
 
 def merge(
@@ -182,7 +182,7 @@ def merge(
     """
     if isinstance(outs, (list, tuple)) and not outs:
         raise ValueError("attention: there are no outputs to merge.")
-    front_end = _full_front_end(outs[0] if isinstance(outs, (list, tuple)) else outs)
+    front_end = _front_end(outs[0] if isinstance(outs, (list, tuple)) else outs)
     stacked = (front_end.stack(x) if isinstance(x, (list, tuple)) else x for x in (outs, lses))
     out, lse = front_end.merge(*stacked, dtype)
     return out, lse
@@ -197,16 +197,6 @@ def _bounds(window: Window | None) -> Window:
 
 
 def _front_end(q: object) -> Any:
-    if not hasattr(q, "__torch_function__"):
-        return _arrays
-    import tilewise.torch._routing
-
-    return tilewise.torch._routing
-
-
-def _full_front_end(q: object) -> Any:
-    if not hasattr(q, "__torch_function__"):
-        return _arrays
-    import tilewise.torch._features
-
-    return tilewise.torch._features
+    """The package imports its `torch` at first use."""
+    package: Any = tilewise
+    return package.torch._native if hasattr(q, "__torch_function__") else _arrays

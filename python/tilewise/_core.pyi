@@ -2,36 +2,53 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from tilewise._options import Cache, Masks, Options
+from tilewise._options import Cache
 
-DIRECT: int
-AUTOGRAD: int
-DISPATCHER: int
+_Row = tuple[Any, ...]
 
 class Functions:
     def __init__(self, nodes: list[Any], tensors: list[Any], score: int, mask: int, /) -> None: ...
 
 class Library:
     def forward(
-        self,
-        tensors: tuple[object, ...],
-        options: Options,
-        cache: Cache | None = None,
-        masks: Masks | None = None,
-        /,
-    ) -> None: ...
-    def backward(
-        self, tensors: tuple[object, ...], options: Options, masks: Masks | None = None, /
-    ) -> None: ...
-    def merge(self, tensors: tuple[object, ...], /) -> None: ...
+        self, qkv: _Row, settings: _Row, statistics: int, cache: Cache | None = None, /
+    ) -> tuple[Any, Any, Any]: ...
+    def backward(self, given: _Row, settings: _Row, wanted: _Row, /) -> list[Any]: ...
+    def backward_into(
+        self, given: _Row, settings: _Row, wanted: _Row, targets: _Row, /
+    ) -> list[Any]: ...
+    def merge(self, outs: object, lses: object, like: object, /) -> tuple[Any, Any]: ...
 
 class Capsules(Library):
-    def __init__(self, stream: int, allocate: Callable[[int], object], /) -> None: ...
+    def __init__(
+        self,
+        stream: int,
+        export: Callable[[Any, str], object],
+        allocate: Callable[[tuple[int, ...], Any], object],
+        /,
+    ) -> None: ...
 
 class Torch(Library):
     def __init__(self, torch: ModuleType, /) -> None: ...
-    def attend_or_route(self, q: object, k: object, v: object, options: Options, /) -> Any: ...
-    def route(self, tensors: tuple[object, ...], options: tuple[object, ...], /) -> int: ...
+    def is_direct(self, tensors: _Row, settings: _Row, /) -> bool: ...
+    def forward_and_save(
+        self, context: Any, settings: _Row, return_lse: bool, /, *inputs: Any
+    ) -> Any: ...
+    def save(self, context: Any, inputs: _Row, outputs: _Row, settings: _Row, /) -> None: ...
+
+class Eager:
+    def __init__(
+        self,
+        torch: Torch,
+        apply: Callable[..., Any],
+        draw_state: Callable[[Any], Any],
+        dispatch_backward: Callable[[_Row, _Row, _Row], list[Any]],
+        /,
+    ) -> None: ...
+    def differentiate(self, context: Any, grad_out: Any, grad_lse: Any = None, /) -> _Row: ...
+    def attend(
+        self, qkv: _Row, settings: _Row, return_lse: bool, cache: Cache | None, /
+    ) -> tuple[Any, Any] | None: ...
 
 def version() -> str: ...
 def describe_system() -> dict[str, str]: ...

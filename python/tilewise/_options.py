@@ -1,4 +1,4 @@
-"""What every front end translates its arguments into, and the shapes of the results."""
+"""What every front end translates its arguments into."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -78,12 +78,10 @@ class Masks(NamedTuple):
     captured: Sequence[Any] = ()
 
 
-# These run before the C++ API has checked the shapes, so they take any rank.
-def output_shape(q_shape: Sequence[int], v_shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(q_shape)[:-1] + tuple(v_shape)[-1:]
+def settings_of(options: Options, masks: Masks | None) -> tuple[Any, ...]:
+    """Both in one row, with the captured tensors last, as the binding and autograd take them."""
+    return options if masks is None else options + masks[:-1] + tuple(masks.captured)
 
 
-def statistics_shape(q_shape: Sequence[int], options: Options) -> tuple[int, ...]:
-    """[batch, heads, tokens], or [heads, tokens] when packed."""
-    rows = tuple(q_shape)[:-1]
-    return rows if options.heads_first else rows[:-2] + rows[-2:][::-1]
+OPTION_COUNT = len(Options._fields)
+FIRST_CAPTURED = OPTION_COUNT + len(Masks._fields) - 1

@@ -13,13 +13,12 @@ from torch import Tensor
 
 from tilewise._options import Cache, Options
 from tilewise.flash_attn._shared import (
-    attend_any,
     backward_into,
     first_entries,
+    key_sequences,
     lengths_of,
     queries_advance,
     split_qkv,
-    with_key_offsets,
 )
 from tilewise.torch import _serving
 from tilewise.torch._direct import Saved
@@ -86,8 +85,10 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """The same, on sequences packed as [tokens, heads, dim]."""
-    options = _options(softmax_scale, causal, window_size, attention_chunk, softcap, sm_margin)
-    options = _with_sequences(options, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
+    sequences = (cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k)
+    options = _options(
+        softmax_scale, causal, window_size, attention_chunk, softcap, sm_margin, sequences
+    )
     out, lse = _attend(q, k, v, options, (qv, q_descale, k_descale, v_descale), return_attn_probs)
     return (out, lse) if return_attn_probs else out
 
@@ -151,18 +152,16 @@ def flash_attn_with_kvcache(
     Returns out, or if asked, out, lse and the two buffers for split keys, which are empty.
     """
     batch = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
-    left, right = window_size
-    options = Options(
+    sequences = (cu_seqlens_q, None, None, lengths_of(cache_seqlens, q, batch))
+    options = _options(
         softmax_scale,
         causal,
-        None if left < 0 else left,
-        None if right < 0 else right,
+        window_size,
+        attention_chunk,
         softcap,
-        chunk=attention_chunk,
-        spare_multiprocessors=sm_margin,
-        key_splits=num_splits,
-        cu_seqlens_q=cu_seqlens_q,
-        seqused_k=lengths_of(cache_seqlens, q, batch),
+        sm_margin,
+        sequences,
+        num_splits,
     )
     cache = Cache(
         page_table,
@@ -182,7 +181,7 @@ def flash_attn_with_kvcache(
         q_descale,
     )
     k_cache, v_cache = first_entries(k_cache, v_cache, cache, batch)
-    out, lse = attend_any(q, k_cache, v_cache, options, cache, return_softmax_lse)
+    out, lse = _serving.attend(q, k_cache, v_cache, options, cache, return_softmax_lse)
     return (out, lse, lse.new_empty(0), lse.new_empty(0)) if return_softmax_lse else out
 
 
@@ -263,8 +262,11 @@ def _flash_attn_forward(
 ) -> tuple[Tensor, ...]:
     """Return out, lse and the two buffers for split keys, which are empty."""
     window_size = (window_size_left, window_size_right)
-    options = _options(softmax_scale, causal, window_size, attention_chunk, softcap, sm_margin)
-    options = _with_sequences(options, cu_seqlens_q, None, seqused_q, seqused_k)
+    key_offsets, key_lengths = key_sequences(cu_seqlens_k, seqused_k, page_table)
+    sequences = (cu_seqlens_q, key_offsets, seqused_q, key_lengths)
+    options = _options(
+        softmax_scale, causal, window_size, attention_chunk, softcap, sm_margin, sequences
+    )
     cache = Cache(
         page_table,
         k_new,
@@ -282,12 +284,11 @@ def _flash_attn_forward(
         v_descale,
         q_descale,
     )
-    options = with_key_offsets(options, cu_seqlens_k, cache)
     if cu_seqlens_k is None and seqused_k is not None:  # A cache.
         options = options._replace(key_splits=num_splits)
         k, v = first_entries(k, v, cache, seqused_k.shape[0])
     with torch.no_grad():
-        out, lse = attend_any(q, k, v, options, cache, True)
+        out, lse = _serving.attend(q, k, v, options, cache, True)
     out = _copy_into(out_, out, "out_")
     return out, lse, lse.new_empty(0), lse.new_empty(0)
 
@@ -318,8 +319,8 @@ def _flash_attn_backward(
 ) -> Tensor:
     """Overwrite dq, dk and dv, trusting out and softmax_lse, and return sum(dout * out)."""
     window_size = (window_size_left, window_size_right)
-    options = _options(softmax_scale, is_causal, window_size, 0, softcap, sm_margin)
-    options = _with_sequences(options, cu_seqlens_q, cu_seqlens_k, sequed_q, sequed_k)
+    sequences = (cu_seqlens_q, cu_seqlens_k, sequed_q, sequed_k)
+    options = _options(softmax_scale, is_causal, window_size, 0, softcap, sm_margin, sequences)
     return backward_into((dq, dk, dv), Saved(q, k, v, out, softmax_lse), dout, options)
 
 
@@ -330,7 +331,7 @@ def _attend(
     if qv is None and q_descale is None and k_descale is None and v_descale is None:
         return attend(q, k, v, options, return_lse)
     cache = Cache(qv=qv, k_descale=k_descale, v_descale=v_descale, q_descale=q_descale)
-    return attend_any(q, k, v, options, cache, return_lse)
+    return _serving.attend(q, k, v, options, cache, return_lse)
 
 
 def _copy_into(given: Tensor | None, result: Tensor, name: str) -> Tensor:
@@ -350,27 +351,20 @@ def _options(
     chunk: int,
     softcap: float,
     sm_margin: int,
+    sequences: Sequence[Tensor | None] = (None,) * 4,
+    num_splits: int = 0,
 ) -> Options:
     left, right = window
+    cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k = sequences
     return Options(
         scale,
         causal,
         None if left < 0 else left,
         None if right < 0 else right,
-        softcap,
-        chunk=chunk,
+        0.0 if softcap < 0 else softcap,
+        chunk=0 if chunk < 0 else chunk,
         spare_multiprocessors=sm_margin,
-    )
-
-
-def _with_sequences(
-    options: Options,
-    cu_seqlens_q: Tensor | None,
-    cu_seqlens_k: Tensor | None,
-    seqused_q: Tensor | None,
-    seqused_k: Tensor | None,
-) -> Options:
-    return options._replace(
+        key_splits=num_splits,
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
         seqused_q=seqused_q,

@@ -2,10 +2,10 @@
 
 #include <vector>
 
+#include "api/run.h"
 #include "cpu/cpu.h"
 #include "cuda/backend.h"
 #include "cuda/workspace.h"
-#include "problem/problem.h"
 
 namespace tilewise {
 namespace {
@@ -66,55 +66,63 @@ class BackwardAfterEightBit {
   Resources rest_;
 };
 
-std::size_t backward_bytes(const BackwardProblem& problem) {
+}  // namespace
+
+std::size_t workspace_bytes(const Problem& problem) {
+  return on_cpu(problem) ? 0 : cuda::forward_workspace_bytes(problem);
+}
+
+std::size_t workspace_bytes(const BackwardProblem& problem) {
+  if (on_cpu(problem)) return 0;
   if (problem.quantizes) return BackwardAfterEightBit(problem, {}).bytes();
   return cuda::backward_workspace_bytes(problem);
 }
 
-}  // namespace
+void run(const Problem& problem, const Resources& resources) {
+  if (!on_cpu(problem)) cuda::throw_reported_fault();
+  forward(problem, resources);
+}
+
+void run(const BackwardProblem& problem, const Resources& resources) {
+  if (!on_cpu(problem)) cuda::throw_reported_fault();
+  if (!problem.quantizes) return backward(problem, resources);
+  if (!on_cpu(problem)) return BackwardAfterEightBit(problem, resources).run();
+  std::vector<char> memory(BackwardAfterEightBit(problem, {}).bytes());
+  BackwardAfterEightBit(problem, {nullptr, memory.data(), memory.size()}).run();
+}
+
+void run(const MergeProblem& problem, const Resources& resources) {
+  if (problem.device.kind == Device::Kind::kCpu) return cpu::merge(problem);
+  cuda::throw_reported_fault();
+  cuda::merge(problem, resources);
+}
 
 void attention(const Inputs& inputs, const Outputs& outputs, const Options& options,
                const Resources& resources) {
-  const Problem problem = make_problem(inputs, outputs, options);
-  if (!on_cpu(problem)) cuda::throw_reported_fault();
-  forward(problem, resources);
+  run(make_problem(inputs, outputs, options), resources);
 }
 
 void attention_backward(const Inputs& inputs, const Outputs& outputs,
                         const OutputGradients& output_gradients, const InputGradients& gradients,
                         const Options& options, const Resources& resources) {
-  const BackwardProblem problem =
-      make_backward_problem(inputs, outputs, output_gradients, gradients, options);
-  if (!on_cpu(problem)) cuda::throw_reported_fault();
-  if (!problem.quantizes) return backward(problem, resources);
-  if (!on_cpu(problem)) return BackwardAfterEightBit(problem, resources).run();
-  std::vector<char> memory(backward_bytes(problem));
-  BackwardAfterEightBit(problem, {nullptr, memory.data(), memory.size()}).run();
+  run(make_backward_problem(inputs, outputs, output_gradients, gradients, options), resources);
 }
 
 std::size_t attention_workspace_bytes(const Inputs& inputs, const Outputs& outputs,
                                       const Options& options) {
-  const Problem problem = make_problem(inputs, outputs, options);
-  return on_cpu(problem) ? 0 : cuda::forward_workspace_bytes(problem);
+  return workspace_bytes(make_problem(inputs, outputs, options));
 }
 
 std::size_t attention_backward_workspace_bytes(const Inputs& inputs, const Outputs& outputs,
                                                const OutputGradients& output_gradients,
                                                const InputGradients& gradients,
                                                const Options& options) {
-  const BackwardProblem problem =
-      make_backward_problem(inputs, outputs, output_gradients, gradients, options);
-  return on_cpu(problem) ? 0 : backward_bytes(problem);
+  return workspace_bytes(
+      make_backward_problem(inputs, outputs, output_gradients, gradients, options));
 }
 
 void merge(const Partials& partials, const Outputs& outputs, const Resources& resources) {
-  const MergeProblem problem = make_merge_problem(partials, outputs);
-  if (problem.device.kind == Device::Kind::kCpu) {
-    cpu::merge(problem);
-  } else {
-    cuda::throw_reported_fault();
-    cuda::merge(problem, resources);
-  }
+  run(make_merge_problem(partials, outputs), resources);
 }
 
 void check_device_errors() { cuda::throw_reported_fault(); }

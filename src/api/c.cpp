@@ -220,13 +220,10 @@ int tilewise_c_version() { return TILEWISE_C_VERSION; }
 tilewise_tensor tilewise_contiguous(const void* data, int32_t dtype, int32_t rank,
                                     const int64_t* shape) {
   tilewise_tensor tensor{const_cast<void*>(data), dtype, TILEWISE_CPU, 0, rank, {}, {}};
-  if (rank > Tensor::kMaxRank) return tensor;  // The call that gets it will refuse it.
-  std::uint64_t stride = 1;
-  for (int axis = rank - 1; axis >= 0; --axis) {
-    tensor.shape[axis] = shape[axis];
-    tensor.strides[axis] = static_cast<std::int64_t>(stride);
-    stride *= shape[axis];
-  }
+  if (rank < 0 || rank > Tensor::kMaxRank) return tensor;  // The call that gets it will refuse it.
+  const Shape sizes(shape, rank);
+  std::ranges::copy(sizes, tensor.shape);
+  std::ranges::copy(row_major_strides(sizes), tensor.strides);
   return tensor;
 }
 

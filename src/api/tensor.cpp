@@ -13,11 +13,7 @@ Tensor Tensor::contiguous(const void* data, DType dtype, std::initializer_list<s
   }
   Tensor tensor{const_cast<void*>(data), dtype, device, static_cast<int>(shape.size())};
   std::ranges::copy(shape, tensor.shape.begin());
-  std::uint64_t stride = 1;  // Unsigned: an absurd shape wraps, and the call then refuses it.
-  for (int axis = tensor.rank - 1; axis >= 0; --axis) {
-    tensor.strides[axis] = static_cast<std::int64_t>(stride);
-    stride *= tensor.shape[axis];
-  }
+  tensor.strides = row_major_strides(shape);
   return tensor;
 }
 

@@ -68,7 +68,7 @@ struct ScoreParameters {
   ScoreView bias = {};
   DropoutRule dropout = {};
   float keep_scale = 1;
-  Indices dropout_state = {};
+  DropoutState dropout_state = {};
 };
 
 struct TensorMasks {

@@ -99,7 +99,7 @@ const Argument& Argument::require_integer() const {
 const Argument& Argument::require_no_overlap() const {
   if (!empty_ && overlaps_itself(tensor_)) {
     refuse(name_, " is written, so its elements must not overlap, but it is ", shape(),
-           " with strides ", Shape{tensor_.strides.data(), shape().size()},
+           " with strides ", strides_of(tensor_),
            ". Pass a tensor that was not expanded or broadcast.");
   }
   return *this;

@@ -4,7 +4,7 @@
 #include <climits>
 
 #include "problem/argument.h"
-#include "problem/steps.h"
+#include "problem/problem.h"
 
 namespace tilewise {
 

@@ -1,22 +1,15 @@
 // How errors are worded. Nothing here runs unless a call is about to fail.
 #pragma once
 
-#include <cstdint>
-#include <span>
 #include <string>
 #include <string_view>
 #include <type_traits>
 
+#include "problem/shape.h"
 #include "tilewise/error.h"
 #include "tilewise/tensor.h"
 
 namespace tilewise {
-
-using Shape = std::span<const std::int64_t>;
-
-inline Shape shape_of(const Tensor& tensor) {
-  return {tensor.shape.data(), static_cast<std::size_t>(tensor.rank)};
-}
 
 std::string spell(Shape shape);
 std::string spell(DType dtype);

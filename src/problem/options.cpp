@@ -58,14 +58,20 @@ void read_dropout(const Options& options, Problem& problem) {
   }
   const DropoutRule rule =
       DropoutRule::of(rate, read_shard_offset("head offset", options.shard.head_offset));
-  if (rate == 0 && !options.dropout.state) return;
-  const Indices state = Argument("the dropout state", options.dropout.state, problem.device)
-                            .require_integer()
-                            .require_vector(2, "a seed and an offset")
-                            .as_indices();
+  const Tensor& tensor = options.dropout.state;
+  if (rate == 0 && !tensor) return;
+  if (!tensor) {
+    refuse("dropout needs a seed, but none was given. A backward needs that of its forward.");
+  }
+  const bool on_cpu = tensor.device.kind == Device::Kind::kCpu;
+  const Indices state =
+      Argument("the dropout state", tensor, on_cpu ? tensor.device : problem.device)
+          .require_integer()
+          .require_vector(2, "a seed and an offset")
+          .as_indices();
   if (!rule) return;
   problem.dropout = rule;
-  problem.dropout_state = state;
+  problem.dropout_state = on_cpu ? DropoutState{{}, state[0], state[1]} : DropoutState{state};
 }
 
 // Scores are divided by the cap. Near the ends of their type's range, the quotients would be lost.

@@ -107,14 +107,15 @@ void finish(Problem& problem) {
 
 }  // namespace
 
-Problem make_problem(const Inputs& inputs, const Outputs& outputs, const Options& options) {
-  Problem problem;
+void read_arguments(const Inputs& inputs, const Options& options, Problem& problem) {
   read_inputs(inputs, options, problem);
   read_cache(inputs, options, problem);
   read_options(options, problem);
   read_masks(inputs, options, problem);
   read_precision(inputs, options, problem);
+}
 
+void read_outputs(const Inputs& inputs, const Outputs& outputs, Problem& problem) {
   const Results written(inputs, Access::kWrite);
   if (outputs.lse_residual && !outputs.lse) refuse("lse_residual was given without lse.");
   problem.out = written.output("out", outputs.out);
@@ -131,33 +132,29 @@ Problem make_problem(const Inputs& inputs, const Outputs& outputs, const Options
        {"the new k", problem.new_k},
        {"the new v", problem.new_v}});
   finish(problem);
-  return problem;
 }
 
-BackwardProblem make_backward_problem(const Inputs& inputs, const Outputs& outputs,
-                                      const OutputGradients& output_gradients,
-                                      const InputGradients& gradients, const Options& options) {
+void read_backward_arguments(const Inputs& inputs, const Outputs& outputs,
+                             const OutputGradients& output_gradients, const Options& options,
+                             BackwardProblem& problem) {
   if (const char* feature = forward_only_feature(inputs, options)) {
     refuse<UnsupportedError>("there is no backward with ", feature, ".");
   }
-  BackwardProblem problem;
-  read_inputs(inputs, options, problem);
+  read_arguments(inputs, options, problem);
   if (problem.head_dim > kMaxHeadDim) {
     refuse("the backward's head size can be at most ", kMaxHeadDim, ", but that of q is ",
            problem.head_dim, ".");
   }
-  read_cache(inputs, options, problem);
-  read_options(options, problem);
-  read_masks(inputs, options, problem);
-  read_precision(inputs, options, problem);
-
   const Results read(inputs, Access::kRead);
   problem.out = read.output("out", outputs.out);
   problem.lse = read.statistic("lse", outputs.lse);
   problem.lse_residual = read.optional_statistic("lse_residual", outputs.lse_residual);
   problem.grad_out = read.output("grad_out", output_gradients.out);
   problem.grad_lse = read.optional_statistic("grad_lse", output_gradients.lse);
+}
 
+void read_gradients(const Inputs& inputs, const InputGradients& gradients, const Options& options,
+                    BackwardProblem& problem) {
   const Results written(inputs, Access::kWrite);
   problem.grad_q = written.like(inputs.q, "grad_q", gradients.q);
   problem.grad_k = written.like(inputs.k, "grad_k", gradients.k);
@@ -187,6 +184,21 @@ BackwardProblem make_backward_problem(const Inputs& inputs, const Outputs& outpu
                       {"grad_out", problem.grad_out},
                       {"grad_lse", problem.grad_lse}});
   finish(problem);
+}
+
+Problem make_problem(const Inputs& inputs, const Outputs& outputs, const Options& options) {
+  Problem problem;
+  read_arguments(inputs, options, problem);
+  read_outputs(inputs, outputs, problem);
+  return problem;
+}
+
+BackwardProblem make_backward_problem(const Inputs& inputs, const Outputs& outputs,
+                                      const OutputGradients& output_gradients,
+                                      const InputGradients& gradients, const Options& options) {
+  BackwardProblem problem;
+  read_backward_arguments(inputs, outputs, output_gradients, options, problem);
+  read_gradients(inputs, gradients, options, problem);
   return problem;
 }
 

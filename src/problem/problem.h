@@ -42,7 +42,7 @@ struct Problem {
   View alibi_slopes;  // Optional; by batch and head.
   View sinks;         // Optional; by head.
   DropoutRule dropout;
-  Indices dropout_state;  // The seed and the offset, where there is dropout.
+  DropoutState dropout_state;
   int spare_multiprocessors = 0;
   bool allows_tf32 = false;
   bool quantizes = false;  // Precision::kEightBit: see rules/eight_bit.h.
@@ -127,6 +127,16 @@ BackwardProblem make_backward_problem(const Inputs& inputs, const Outputs& outpu
                                       const OutputGradients& output_gradients,
                                       const InputGradients& gradients, const Options& options);
 MergeProblem make_merge_problem(const Partials& partials, const Outputs& outputs);
+
+// Each of those in two halves, for a caller that allocates results only for valid arguments.
+void read_arguments(const Inputs& inputs, const Options& options, Problem& problem);
+void read_outputs(const Inputs& inputs, const Outputs& outputs, Problem& problem);
+void read_backward_arguments(const Inputs& inputs, const Outputs& outputs,
+                             const OutputGradients& output_gradients, const Options& options,
+                             BackwardProblem& problem);
+void read_gradients(const Inputs& inputs, const InputGradients& gradients, const Options& options,
+                    BackwardProblem& problem);
+MergeProblem read_partials(const Partials& partials);
 
 // The ValueError for a fault of a Layout, RotaryRule or BlockMaskRule, wherever it was found.
 [[noreturn]] void throw_layout_fault(const LayoutFault& fault, int sequence, bool of_keys);

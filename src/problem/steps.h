@@ -31,7 +31,4 @@ void read_precision(const Inputs& inputs, const Options& options, Problem& probl
 // Reads the lists, so they must be on the CPU.
 void check_block_lists(const Problem& problem);
 
-// The first step of make_merge_problem: all but its outputs.
-MergeProblem read_partials(const Partials& partials);
-
 }  // namespace tilewise

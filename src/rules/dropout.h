@@ -7,6 +7,7 @@
 #pragma once
 
 #include "rules/basics.h"
+#include "rules/rows.h"
 
 namespace tilewise {
 
@@ -28,6 +29,15 @@ struct DropoutRule {
   constexpr auto keeps(Bits query_ticket, Bits key_ticket) const {
     return query_ticket * key_ticket >= threshold;
   }
+};
+
+// A seed and an offset: in a GPU's memory, where each replay of a graph can find others, or here.
+struct DropoutState {
+  Indices stored = {};
+  i64 seed = 0;
+  i64 offset = 0;
+
+  constexpr i64 operator[](int i) const { return stored ? stored[i] : i == 0 ? seed : offset; }
 };
 
 // The tickets of one head of one sequence. Heads count as more rows, so they share the keys'.

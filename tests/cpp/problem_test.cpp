@@ -66,6 +66,22 @@ void expect_refusals(Made (Call::*make)() const, std::initializer_list<Refusal> 
   }
 }
 
+TEST(Problem, AGpuCallTakesTheValuesOfADropoutStateOnTheCpu) {
+  Call call;
+  for (Tensor* tensor :
+       {&call.inputs.q, &call.inputs.k, &call.inputs.v, &call.outputs.out, &call.outputs.lse}) {
+    tensor->device = Device::cuda();
+  }
+  call.options.dropout = {0.5, call.integers({7, -9})};
+  const DropoutState state = call.forward().dropout_state;
+  EXPECT_FALSE(state.stored);
+  EXPECT_EQ(state[0], 7);
+  EXPECT_EQ(state[1], -9);
+
+  call.options.dropout.state.device = Device::cuda();
+  EXPECT_EQ(call.forward().dropout_state.stored.data, call.options.dropout.state.data);
+}
+
 TEST(Problem, NormalisesADenseCall) {
   Call call;
   call.options.causal = true;
@@ -207,7 +223,7 @@ TEST(Problem, RefusesBadOptions) {
     {[](Call& c) { c.options.sinks = c.floats({2}); }, "sinks must be [4]"},
     {[](Call& c) { c.options.dropout.rate = 1.5; }, "between 0 and 1, but is 1.5"},
     {[](Call& c) { c.options.dropout.rate = std::nan(""); }, "between 0 and 1, but is nan"},
-    {[](Call& c) { c.options.dropout.rate = 0.1; }, "dropout state is required"},
+    {[](Call& c) { c.options.dropout.rate = 0.1; }, "dropout needs a seed"},
     {[](Call& c) { c.options.spare_multiprocessors = -1; }, "cannot be negative"},
   });
 }

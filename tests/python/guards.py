@@ -1,13 +1,9 @@
 """Guard bands around every buffer of a call: inputs, results and workspace."""
 
 import contextlib
-import sys
 
 import pytest
 import torch
-
-import tilewise.torch._features
-from tilewise import _core
 
 BAND = 1 << 16  # Bytes. More than a tile of the largest head size.
 NAN_BYTE = 0xFF
@@ -52,14 +48,10 @@ class Guards:
 @contextlib.contextmanager
 def guarded():
     """Within it, all that tilewise allocates has guard bands. They are checked at the end."""
-    guards, library = Guards(), tilewise.torch._direct.LIBRARY
+    guards, quick = Guards(), torch._C._dynamo.guards
+    allocators = {"empty_like": torch, "_empty_strided_cpu": quick, "_empty_strided_cuda": quick}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch, "empty_like", guards._guarded(torch.empty_like))
-        patch.setattr(torch.Tensor, "new_empty", guards._guarded(torch.Tensor.new_empty))
-        patched = _core.Torch(torch)  # It keeps the allocators that it finds.
-        for name in ("_direct", "_autograd", "_routing", "_serving", "_masked"):
-            module = sys.modules[f"{tilewise.torch.__name__}.{name}"]
-            assert module.LIBRARY is library
-            patch.setattr(module, "LIBRARY", patched)
+        for name, module in allocators.items():
+            patch.setattr(module, name, guards._guarded(getattr(module, name)))
         yield guards
     guards.check()

@@ -1,5 +1,7 @@
 """The native calls' arguments, results and errors."""
 
+import weakref
+
 import pytest
 import torch
 
@@ -38,6 +40,14 @@ MISTAKES = {
     "tiny softcap": ((Q, K, V), {"softcap": 1e-42}, ValueError, "0 for none, but is 1e-42"),
     "sinks": ((Q, K, V), {"sinks": torch.zeros(3)}, ValueError, r"\[4\].*\[3\]"),
     "sinks as a list": ((Q, K, V), {"sinks": [0.0] * 4}, TypeError, "sinks must be a torch.Tensor"),
+    "seed": ((Q, K, V), {"dropout_seed": [1, 2]}, TypeError, r"a tuple of two.*\[1, 2\]"),
+    "sparse": ((Q.to_sparse(), K, V), {}, TypeError, "q must be a strided.*sparse_coo"),
+    "learned scale": (
+        (Q, K, V),
+        {"scale": torch.ones((), requires_grad=True)},
+        NotImplementedError,
+        "scale gets no gradient",
+    ),
     "learned slopes": (
         (Q, K, V),
         {"alibi_slopes": torch.ones(4, requires_grad=True)},
@@ -51,6 +61,45 @@ MISTAKES = {
 def test_a_mistake_is_named(qkv, options, error, message):
     with pytest.raises(error, match=message):
         tilewise.attention(*qkv, **options)
+
+
+def test_a_nested_tensor_is_named():
+    x = torch.nested.nested_tensor([Q[0], Q[1, :3]], layout=torch.jagged)
+    with pytest.raises(NotImplementedError, match=r"nested tensors.*cu_seqlens_q"):
+        tilewise.attention(x, x, x)
+
+
+def test_flags_are_taken_by_their_truth():
+    q = Q.clone().requires_grad_()
+    assert len(tilewise.attention(q, K, V, return_lse=1)) == 2
+    assert tilewise.attention(q, K, V, return_lse=None).shape == Q.shape
+
+
+def test_results_own_memory_that_can_be_released(device):
+    """As sharded training does with its activations."""
+    q, k, v = (x.requires_grad_() for x in random_qkv(device))
+    out, lse = checks.native(q, k, v)
+    for result in (out, lse, *torch.autograd.grad(out, (q, k, v), q)):
+        assert result.untyped_storage().nbytes() == result.nbytes and result._base is None
+        result.untyped_storage().resize_(0)
+
+
+@pytest.mark.parametrize("return_lse", [False, True])
+@pytest.mark.parametrize("name", ["seqused_k", "bias"])
+def test_hooks_get_all_that_is_saved(name, return_lse):
+    q, k, v = random_qkv(dtype=torch.float32)
+    array = torch.tensor([30, 70]) if name == "seqused_k" else torch.randn(100, 100)
+    expected = checks.differentiate(tilewise.attention, q, k, v, q, **{name: array})["dq"]
+    leaf, given = q.clone().requires_grad_(), array.clone()
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: x.numpy(force=True).copy(), torch.tensor
+    ):
+        results = tilewise.attention(leaf, k, v, return_lse=return_lse, **{name: given})
+    reference = weakref.ref(given)
+    del given
+    assert reference() is None
+    (results[0] if return_lse else results).backward(q)
+    assert_same_bits(leaf.grad, expected)
 
 
 @pytest.mark.gpu
@@ -103,7 +152,7 @@ def test_the_public_backward_equals_autograd():
     out, lse, *expected = checks.check(q, k, v, grad_out, grad_lse, **options).values()
     actual = tilewise.attention_backward(grad_out, q, k, v, out, lse, grad_lse=grad_lse, **options)
     torch.testing.assert_close(actual, expected, rtol=1e-12, atol=1e-12)
-    with pytest.raises(ValueError, match="dropout state is required"):
+    with pytest.raises(ValueError, match=r"needs a seed.*that of its forward"):
         tilewise.attention_backward(grad_out, q, k, v, out, lse, dropout_p=0.2)
 
 
@@ -169,3 +218,10 @@ def test_the_backward_names_an_unknown_keyword():
     x = torch.zeros(1, 4, 1, 8)
     with pytest.raises(TypeError, match=r"^attention: .*unexpected keyword argument 'casual'"):
         tilewise.attention_backward(x, x, x, x, x, torch.zeros(1, 1, 4), casual=True)
+
+
+def test_the_backward_takes_all_of_the_forward_s_keywords():
+    (q, k, v), keywords = random_qkv(), {"causal": True, "return_lse": True}
+    saved = (q, k, v, *tilewise.attention(q, k, v, **keywords))
+    expected = tilewise.attention_backward(q, *saved, causal=True)
+    assert_same_bits(tilewise.attention_backward(q, *saved, **keywords), expected)

@@ -81,6 +81,39 @@ def test_the_mask_follows_manual_seed(device):
     assert not torch.equal(first, two_calls(2)[0])
 
 
+@pytest.mark.parametrize("seed", [0, 2**63 + 12345])
+def test_every_route_draws_the_same_state(device, seed):
+    """A checkpoint may be replayed by another route. On a GPU, an eager call draws on the host."""
+    qkv = random_qkv(device)
+
+    def run(attend):
+        torch.manual_seed(seed)
+        torch.rand(1000, device=device)
+        return [attend(), attend(), torch.rand(4, device=device)]
+
+    def with_explicit_state():
+        state = torch.randint(2**62, (2,), device=device)
+        return tilewise.attention(*qkv, dropout_p=0.5, dropout_seed=state)
+
+    expected = run(with_explicit_state)
+    assert_same_bits(run(lambda: dropped(*qkv)), expected)
+    assert_same_bits(run(lambda: torch.func.vjp(dropped, *qkv)[0]), expected)
+
+
+def test_every_form_of_a_seed_gives_one_mask(device):
+    qkv = random_qkv(device)
+
+    def results(seed, create_graph=False):
+        leaves = [x.detach().requires_grad_() for x in qkv]
+        out = tilewise.attention(*leaves, dropout_p=0.5, dropout_seed=seed)
+        return [out, *torch.autograd.grad(out, leaves, qkv[0], create_graph=create_graph)]
+
+    expected = results(torch.tensor([7, -9], device=device))
+    for seed in ((7, -9), (7, 2**64 - 9), torch.tensor([7, -9], dtype=torch.int32)):
+        assert_same_bits(results(seed), expected)
+        assert_same_bits(results(seed, create_graph=True), expected)
+
+
 def dropped(q, k, v):
     return tilewise.attention(q, k, v, dropout_p=0.5)
 

@@ -257,3 +257,11 @@ def test_q_descale_needs_float8_queries():
     for call in (fa3.flash_attn_func, fa3._flash_attn_forward, fa3.flash_attn_with_kvcache):
         with pytest.raises(ValueError, match="q_descale is for a float8 q"):
             call(*random_qkv(), q_descale=torch.ones(1))
+
+
+def test_a_negative_softcap_or_chunk_is_none():
+    qkv = random_qkv()
+    expected = fa2.flash_attn_func(*qkv)
+    assert_same_bits(fa2.flash_attn_func(*qkv, softcap=-1.0), expected)
+    actual = fa3.flash_attn_func(*qkv, softcap=-1.0, attention_chunk=-1)
+    assert_same_bits(actual, expected)

@@ -19,7 +19,7 @@ ROUTES = {
     "masked": lambda x: tilewise.attention(x, x, x, bias=x[0, 0, 0, :1]),
     "cache": lambda x: tilewise.attention(x, x, x, qv=x),
     "numpy": lambda x: tilewise.attention(*[x.numpy()] * 3),
-    "backward": lambda x: tilewise.attention_backward(*[x] * 6),
+    "backward": lambda x: tilewise.attention_backward(*[x] * 5, x[..., 0].mT),
     "masked backward": lambda x: tilewise.attention_backward(*[x] * 6, bias=x[0, 0, 0, :1]),
     "numpy backward": lambda x: tilewise.attention_backward(*[x.numpy()] * 6),
 }

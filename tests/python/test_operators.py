@@ -1,5 +1,7 @@
 """torch.compile, export, torch.func and autocast."""
 
+import random
+
 import pytest
 import torch
 from torch.utils import checkpoint
@@ -38,6 +40,38 @@ def test_opcheck(case):
     )
     leaves = [x.detach().requires_grad_() for x in (q, k, v)]
     torch.library.opcheck(torch.ops.tilewise.attention, (*leaves, *options))
+
+
+def test_fake_results_have_the_real_strides():
+    pick = random.Random(0)
+
+    def layouts(q, v, heads_first):
+        options = Options(heads_first=heads_first)
+        outputs = torch.ops.tilewise.attention(q, q, v, *options)
+        gradients = torch.ops.tilewise.attention_backward(q, q, v, *outputs, v, None, *options)
+        return [
+            (x.dtype, x.shape, [step for step, n in zip(x.stride(), x.shape, strict=True) if n > 1])
+            for x in (*outputs, *gradients)
+        ]
+
+    for _ in range(100):
+        order, shape = pick.sample(range(4), 4), [pick.randint(1, 3) for _ in range(4)]
+        whole = torch.empty_permuted([n + pick.choice([0, 0, 1]) for n in shape], order).zero_()
+        q = whole[tuple(slice(n) for n in shape)]
+        v, heads_first = q[..., : pick.choice([1, 3])], pick.random() < 0.7
+        fakes = (torch.empty_strided(x.shape, x.stride(), device="meta") for x in (q, v))
+        assert layouts(*fakes, heads_first) == layouts(q, v, heads_first), (q.shape, q.stride())
+
+
+def test_compiled_autograd():
+    q, k, v = random_qkv(dtype=torch.float32, shape=(2, 9, 2, 8))
+    keywords = {"bias": torch.randn(9, 9), "dropout_p": 0.5, "dropout_seed": (1, 2)}
+    expected = checks.differentiate(tilewise.attention, q, k, v, q, **keywords)["dq"]
+    leaf = q.clone().requires_grad_()
+    out = tilewise.attention(leaf, k, v, **keywords)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+        out.backward(q)
+    assert_same_bits(leaf.grad, expected)
 
 
 def with_options(q, k, v):

@@ -15,7 +15,8 @@ from tilewise.distributed._group import Group, agree, process_group
 from tilewise.distributed._ring import Ring, RingAttention, point_to_point
 from tilewise.distributed._schedule import Rule, schedule
 from tilewise.distributed._sharding import Layout, Sharding
-from tilewise.torch import _direct, _routing
+from tilewise.torch import _dropout, _routing
+from tilewise.torch._direct import LIBRARY
 
 Method = Literal["auto", "ring", "all_to_all"]
 
@@ -95,8 +96,7 @@ def _agree(
 ) -> tuple[Options, Sharding, Rule]:
     """A rank keeps its own error until all have met, so that none is left waiting."""
     try:
-        if options.dropout_p or options.dropout_seed is not None:
-            options = _routing.with_dropout_state(options, q)
+        options = Options(*_dropout.with_state(options, q))
         _check_own(q, k, v, options)
         offsets, seed = options.cu_seqlens_q, options.dropout_seed
         documents = None if offsets is None else tuple(offsets.tolist())
@@ -127,12 +127,12 @@ def _check_own(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
             "distributed: q, k and v must have the same tokens, as [batch, tokens, heads, dim], "
             f"or [tokens, heads, dim] with cu_seqlens, but are {shapes}."
         )
-    _routing.refuse_alibi_gradient(options)
+    _routing.refuse_lost_gradients(options)
     if packed:
         empty = torch.zeros_like(options.cu_seqlens_q)
         options = options._replace(cu_seqlens_q=empty, cu_seqlens_k=empty)
     q, k, v = (x.narrow(-3, 0, 0) for x in (q, k, v))
-    _direct.forward(q, k, v, options, 0)  # With no tokens, this only validates.
+    LIBRARY.forward((q, k, v), options, 0)  # With no tokens, this only validates.
 
 
 def _describe(q: Tensor, k: Tensor, v: Tensor, options: Options) -> dict[str, Any]:

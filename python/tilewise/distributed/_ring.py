@@ -10,8 +10,8 @@ from torch.autograd.function import once_differentiable
 
 from tilewise._options import Options
 from tilewise.distributed._schedule import Block, Step, shifted
-from tilewise.torch import _direct
-from tilewise.torch._direct import Saved
+from tilewise.torch import _operators
+from tilewise.torch._direct import LIBRARY, Saved
 
 Message = tuple[Tensor, int]  # With the rank at the other end.
 # Starts the sends and the receives, and returns what to wait for.
@@ -46,7 +46,7 @@ class Ring(NamedTuple):
             for block in step.blocks:
                 block_k, block_v = _block_keys(keys, block, first_row)
                 block_q, options = _rows(q, block.queries), self._options_of(block)
-                partial.merge(block, *_direct.forward(block_q, block_k, block_v, options, 2))
+                partial.merge(block, *LIBRARY.forward((block_q, block_k, block_v), options, 2))
             _wait(transfers)
             keys, first_row = [x for x, _ in receives], following.borrowed.start
         return Saved(q, k, v, *partial.results(q.dtype))
@@ -89,8 +89,8 @@ class Ring(NamedTuple):
             k, v = _block_keys(keys, block, step.borrowed.start)
             lse, residual = (x[..., rows.start : rows.stop] for x in saved[4:])  # type: ignore[index]
             part = Saved(_rows(saved.q, rows), k, v, _rows(saved.out, rows), lse, residual)
-            grad_q, *grad_keys, grad_sinks = _direct.backward(
-                part, _rows(grad_out, rows), None, self._options_of(block)
+            grad_q, *grad_keys, grad_sinks = LIBRARY.backward(
+                (*part, _rows(grad_out, rows), None), self._options_of(block), (True,)
             )
             _rows(totals[0], rows).add_(grad_q)
             if grad_sinks is not None:
@@ -141,7 +141,7 @@ class _Partial:
     """The result over the keys so far: out in float32, and the log-sum-exp in float64."""
 
     def __init__(self, q: Tensor, v: Tensor, options: Options) -> None:
-        lse = _direct.new_statistic(q, options)
+        lse = _operators.new_statistic(q, options)
         self.out = lse.new_empty(*q.shape[:-1], v.shape[-1])
         self.lse = lse.double()
 

@@ -8,28 +8,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from tilewise import _core
 from tilewise._options import Cache, Options
-from tilewise.torch import _direct, _operators, _routing, _serving
+from tilewise.torch import _operators
 from tilewise.torch._direct import LIBRARY, Saved
 
 ROW_PADDING = 128  # flash-attn rounds the sizes of its side results up to this.
-
-
-def refuse(**arguments: object) -> None:
-    """Raise for the first of these that is given."""
-    for name, value in arguments.items():
-        if value is not None:
-            raise NotImplementedError(f"tilewise does not support {name} here; it must be None.")
-
-
-def attend_any(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, cache: Cache, return_lse: bool
-) -> tuple[Tensor, Any]:
-    """Return (out, lse), differentiable if `cache` holds nothing."""
-    if k.dtype == q.dtype and not any(isinstance(x, Tensor) for x in cache):
-        return _routing.attend(q, k, v, options, return_lse)
-    return _serving.attend(q, k, v, options, cache, return_lse)
 
 
 def lengths_of(cache_seqlens: int | Tensor | None, q: Tensor, batch: int) -> Tensor | None:
@@ -38,13 +21,13 @@ def lengths_of(cache_seqlens: int | Tensor | None, q: Tensor, batch: int) -> Ten
     return q.new_full((batch,), cache_seqlens, dtype=torch.int64)
 
 
-def with_key_offsets(options: Options, cu_seqlens_k: Tensor | None, cache: Cache) -> Options:
-    """With a page table, the offsets only give the lengths."""
-    if cache.page_table is None or cu_seqlens_k is None:
-        return options._replace(cu_seqlens_k=cu_seqlens_k)
-    if options.seqused_k is None:
-        return options._replace(seqused_k=cu_seqlens_k.diff())
-    return options
+def key_sequences(
+    offsets: Tensor | None, lengths: Tensor | None, page_table: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """(offsets, lengths). With a page table, the offsets only give the lengths."""
+    if page_table is None or offsets is None:
+        return offsets, lengths
+    return None, offsets.diff() if lengths is None else lengths
 
 
 def first_entries(k: Tensor, v: Tensor, cache: Cache, batch: int) -> tuple[Tensor, Tensor]:
@@ -103,16 +86,13 @@ def backward_into(
     # FlashAttention-2 marks a row that sees no key with plus infinity.
     saved = saved._replace(lse=saved.lse.nan_to_num(math.nan, -math.inf, -math.inf))
     tensors: tuple[Any, ...] = (*saved, grad_out, None)
-    if is_compiling() or LIBRARY.route((*tensors, *given), options) != _core.DIRECT:
+    if is_compiling() or not LIBRARY.is_direct((*tensors, *given), options):
         *gradients, _, delta = _operators.attention_backward(*tensors, *options)
         for target, gradient in zip(given, gradients, strict=True):
             if target is not None:
                 target.copy_(gradient)
     else:
-        pairs = zip(given, saved[:3], strict=True)
-        targets = [torch.empty_like(like) if x is None else x for x, like in pairs]
-        delta = _direct.new_statistic(saved.q, options)
-        LIBRARY.backward((*tensors, *targets, None, delta), options)
+        *targets, delta = LIBRARY.backward_into(tensors, options, (), tuple(given))
         torch.autograd.graph.increment_version(targets)
 
     tokens, offsets = delta.shape[-1], options.cu_seqlens_q

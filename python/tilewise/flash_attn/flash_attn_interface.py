@@ -13,17 +13,17 @@ from torch import Tensor
 
 from tilewise._options import Cache, Options
 from tilewise.flash_attn._shared import (
-    attend_any,
     backward_into,
     first_entries,
+    key_sequences,
     lengths_of,
     queries_advance,
     unpack,
-    with_key_offsets,
 )
 from tilewise.flash_attn._weights import signed_weights
+from tilewise.torch import _dropout, _serving
 from tilewise.torch._direct import Saved
-from tilewise.torch._routing import attend, with_dropout_state
+from tilewise.torch._routing import attend
 
 _NO_CACHE = Cache()
 
@@ -100,15 +100,23 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
 ) -> Any:
     """Attention on sequences packed as [tokens, heads, dim]."""
-    options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    if block_table is not None:
-        cache = Cache(block_table)
-        options = with_key_offsets(options._replace(cu_seqlens_q=cu_seqlens_q), cu_seqlens_k, cache)
-        if return_attn_probs:
-            return _forward((q, k, v), options, True, cache=cache)[:3]
-        return attend_any(q, k, v, options, cache, False)[0]
-    options = options._replace(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
-    return _attend((q, k, v), options, return_attn_probs, (max_seqlen_q, max_seqlen_k))
+    key_offsets, key_lengths = key_sequences(cu_seqlens_k, None, block_table)
+    options = _options(
+        dropout_p,
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        alibi_slopes,
+        cu_seqlens_q,
+        key_offsets,
+        key_lengths,
+    )
+    if block_table is None:
+        return _attend((q, k, v), options, return_attn_probs, (max_seqlen_q, max_seqlen_k))
+    if return_attn_probs:
+        return _forward((q, k, v), options, True, cache=Cache(block_table))[:3]
+    return _serving.attend(q, k, v, options, Cache(block_table), False)[0]
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -125,8 +133,9 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """The same, on [tokens, 3, heads, dim]."""
-    options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    options = options._replace(cu_seqlens_q=cu_seqlens, cu_seqlens_k=cu_seqlens)
+    options = _options(
+        dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, cu_seqlens, cu_seqlens
+    )
     return _attend(unpack(qkv, "qkv", 3), options, return_attn_probs, (max_seqlen, max_seqlen))
 
 
@@ -147,8 +156,16 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """The same, with k and v as [tokens, 2, heads, dim]."""
-    options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    options = options._replace(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    options = _options(
+        dropout_p,
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        alibi_slopes,
+        cu_seqlens_q,
+        cu_seqlens_k,
+    )
     longest = (max_seqlen_q, max_seqlen_k)
     return _attend((q, *unpack(kv, "kv", 2)), options, return_attn_probs, longest)
 
@@ -175,16 +192,17 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Append k and v to the caches in place, and attend to those: out, or (out, lse) if asked."""
-    left, right = window_size
-    options = Options(
+    batch = q.shape[0]
+    lengths = lengths_of(cache_seqlens, q, batch)
+    options = _options(
+        0.0,
         softmax_scale,
         causal,
-        None if left < 0 else left,
-        None if right < 0 else right,
+        window_size,
         softcap,
-        key_splits=num_splits,
-        alibi_slopes=None if alibi_slopes is None else alibi_slopes.detach(),
-        seqused_k=lengths_of(cache_seqlens, q, q.shape[0]),
+        alibi_slopes,
+        seqused_k=lengths,
+        num_splits=num_splits,
     )
     cache = Cache(
         block_table,
@@ -199,8 +217,8 @@ def flash_attn_with_kvcache(
         rotary_interleaved,
         queries_advance(causal, window_size),
     )
-    k_cache, v_cache = first_entries(k_cache, v_cache, cache, q.shape[0])
-    out, lse = attend_any(q, k_cache, v_cache, options, cache, return_softmax_lse)
+    k_cache, v_cache = first_entries(k_cache, v_cache, cache, batch)
+    out, lse = _serving.attend(q, k_cache, v_cache, options, cache, return_softmax_lse)
     return (out, _mark_empty_rows(lse)) if return_softmax_lse else out
 
 
@@ -248,12 +266,11 @@ def _flash_attn_varlen_forward(
 ) -> tuple[Tensor, ...]:
     """Return (out, lse, S_dmask, rng_state)."""
     window = (window_size_left, window_size_right)
-    options = _options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes)
-    options = options._replace(
-        cu_seqlens_q=cu_seqlens_q, seqused_k=seqused_k, key_splits=num_splits
+    sequences = (cu_seqlens_q, *key_sequences(cu_seqlens_k, seqused_k, block_table))
+    options = _options(
+        dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, *sequences, num_splits
     )
     cache = Cache(block_table, left_padding=leftpad_k)
-    options = with_key_offsets(options, cu_seqlens_k, cache)
     with torch.no_grad():
         return _forward((q, k, v), options, return_softmax, (max_seqlen_q, max_seqlen_k), cache)
 
@@ -312,12 +329,10 @@ def _flash_attn_varlen_backward(
 ) -> Tensor:
     """The same, for packed sequences."""
     window = (window_size_left, window_size_right)
-    options = _options(dropout_p, softmax_scale, causal, window, softcap, alibi_slopes)
-    options = options._replace(
-        cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_k=cu_seqlens_k,
-        dropout_seed=rng_state if dropout_p else None,
+    options = _options(
+        dropout_p, softmax_scale, causal, window, softcap, alibi_slopes, cu_seqlens_q, cu_seqlens_k
     )
+    options = options._replace(dropout_seed=rng_state if dropout_p else None)
     return backward_into((dq, dk, dv), Saved(q, k, v, out, softmax_lse), dout, options)
 
 
@@ -334,12 +349,25 @@ def _options(
     window: Sequence[int],
     softcap: float,
     alibi_slopes: Tensor | None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    num_splits: int = 0,
 ) -> Options:
     left, right = window
-    options = Options(
-        scale, causal, None if left < 0 else left, None if right < 0 else right, softcap, dropout_p
+    return Options(
+        scale,
+        causal,
+        None if left < 0 else left,
+        None if right < 0 else right,
+        0.0 if softcap < 0 else softcap,
+        dropout_p,
+        key_splits=num_splits,
+        alibi_slopes=None if alibi_slopes is None else alibi_slopes.detach(),
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        seqused_k=seqused_k,
     )
-    return options if alibi_slopes is None else options._replace(alibi_slopes=alibi_slopes.detach())
 
 
 def _mark_empty_rows(lse: Tensor) -> Tensor:
@@ -367,10 +395,10 @@ def _forward(
 ) -> tuple[Tensor, ...]:
     q, k, v = qkv
     if options.dropout_p:
-        options = with_dropout_state(options, q)
+        options = Options(*_dropout.with_state(options, q))
         if return_weights and (cache.page_table is not None or cache.left_padding is not None):
             raise NotImplementedError("there is no S_dmask with block_table or leftpad_k.")
-    out, lse = attend_any(q, k, v, options, cache, True)
+    out, lse = _serving.attend(q, k, v, options, cache, True)
     lse = _mark_empty_rows(lse)
     if not options.dropout_p:
         return out, lse, q.new_empty(0), q.new_zeros(2, dtype=torch.int64)

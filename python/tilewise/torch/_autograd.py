@@ -1,32 +1,59 @@
-"""The derivative, for eager calls, for the operator and for torch.func."""
+"""The derivative, for eager calls, for the operators and for torch.func.
 
-from collections.abc import Sequence
+`settings` is the row of `settings_of`. `wanted` has a flag for each of the sinks, the bias and the
+captured tensors, and may stop early.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from tilewise import _core
-from tilewise._options import FIRST_ARRAY, Options
-from tilewise.torch import _direct, _operators
-from tilewise.torch._direct import LIBRARY, Saved
+from tilewise._options import FIRST_CAPTURED, OPTION_COUNT, Masks, Options
+from tilewise.torch import _dropout, _masked, _operators
+from tilewise.torch._direct import LIBRARY
+from tilewise.torch._operators import GIVEN_COUNT
 
-_SAVED_COUNT = len(Saved._fields)
+_SINKS = Options._fields.index("sinks")
+_BIAS = OPTION_COUNT + Masks._fields.index("bias")
+
+
+def dispatch(q: Tensor, k: Tensor, v: Tensor, settings: Sequence[Any]) -> tuple[Tensor, Tensor]:
+    """Return (out, lse) from an operator, which compilers, modes and transforms can see."""
+    if q.is_nested:
+        raise NotImplementedError(
+            "attention: nested tensors are not supported. Pass their values(), with their "
+            "offsets() as cu_seqlens_q and cu_seqlens_k."
+        )
+    settings = _dropout.with_state(settings, q)
+    out, lse, _ = _select(_call_forward, _Transformed)(q, k, v, *settings)
+    return out, lse
 
 
 def gradients(
-    saved: Saved, grad_out: Tensor, grad_lse: Tensor | None, options: Options
+    given: tuple[Any, ...], settings: tuple[Any, ...], wanted: tuple[bool, ...]
 ) -> Sequence[Any]:
-    """Those of q, k, v and the sinks, by the cheapest route that is right."""
-    tensors = (*saved, grad_out, grad_lse)
-    if not is_compiling() and LIBRARY.route(tensors, options) == _core.DIRECT:
-        return _direct.backward(saved, grad_out, grad_lse, options)
-    results = select(_operators.attention_backward, TransformedBackward)(*tensors, *options)
-    return *results[:3], None if options.sinks is None else results[3]
+    """As the binding's backward, by the cheapest route that is right."""
+    if not is_compiling() and LIBRARY.is_direct(given, settings):
+        return LIBRARY.backward(given, settings, wanted)
+    return _dispatch_backward(given, settings, wanted)
 
 
-def select(operator: Any, function: type[torch.autograd.Function]) -> Any:
+def _dispatch_backward(
+    given: tuple[Any, ...], settings: tuple[Any, ...], wanted: tuple[bool, ...]
+) -> list[Any]:
+    q, k, v, out, lse, residual, *grads = given
+    statistics = lse.unbind() if residual is ... else (lse, residual)
+    settings = _dropout.with_state(settings, q, draws=False)
+    backward = _select(_call_backward, _TransformedBackward)
+    found = list(backward(q, k, v, out, *statistics, *grads, wanted, *settings))
+    return found[:3] + [found.pop(3) if is_wanted else None for is_wanted in wanted]
+
+
+def _select(operator: Callable[..., Any], function: type[torch.autograd.Function]) -> Any:
     """torch.func and forward mode do not use an operator's own derivative, but a Function's."""
     if is_compiling():
         return operator
@@ -35,81 +62,87 @@ def select(operator: Any, function: type[torch.autograd.Function]) -> Any:
     return function.apply if transformed else operator
 
 
-def _save(ctx: Any, tensors: tuple[Any, ...], options: Options) -> None:
-    ctx.save_for_backward(*tensors, *options[FIRST_ARRAY:])
-    ctx.settings = options[:FIRST_ARRAY]
-    ctx.set_materialize_grads(False)
+def _call_forward(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> Any:
+    if len(settings) == OPTION_COUNT:
+        return _operators.attention(q, k, v, *settings)
+    return _masked.attention(q, k, v, *_masked.nest(settings))
 
 
-def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> Sequence[Any]:
-    tensors = ctx.saved_tensors
-    saved = Saved._make(tensors[:_SAVED_COUNT])
+def _call_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    given, (wanted, *settings) = arguments[:GIVEN_COUNT], arguments[GIVEN_COUNT:]
+    if len(settings) == OPTION_COUNT:
+        return tuple(_operators.attention_backward(*given, *settings)[: 4 if wanted[0] else 3])
+    return tuple(_masked.attention_backward(*given, wanted, *_masked.nest(settings)))
+
+
+def _differentiate(
+    ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, wanted: tuple[bool, ...]
+) -> Sequence[Any]:
+    """From what the binding's `save` has kept."""
+    q, k, v, out, lse, residual, *arrays = ctx.saved_tensors
+    remaining = iter(arrays)
+    settings = tuple(next(remaining) if x is ... else x for x in ctx.settings)
     if grad_out is None:
-        grad_out = torch.zeros_like(saved.out)
-    return gradients(
-        saved, grad_out, grad_lse, Options._make(ctx.settings + tensors[_SAVED_COUNT:])
-    )
+        grad_out = torch.zeros_like(out)
+    given = (q, k, v, out, lse, ... if residual is None else residual, grad_out, grad_lse)
+    return gradients(given, settings, wanted)
 
 
-class Eager(torch.autograd.Function):
-    """Skips the dispatcher. Its forward takes ctx, as setup_context would double its cost."""
+class TilewiseAttention(torch.autograd.Function):
+    """For eager calls: (settings, return_lse, q, k, v, sinks), and then any bias and captured."""
 
-    @staticmethod
-    def forward(
-        ctx: Any,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        _sinks: Tensor | None,
-        options: Options,
-        both: bool,
-    ) -> Any:
-        out, lse, residual = _direct.forward(q, k, v, options, 2)
-        _save(ctx, (q, k, v, out, lse, residual), options)
-        return (out, lse) if both else out
+    forward = staticmethod(LIBRARY.forward_and_save)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None = None) -> Any:
-        return *_differentiate(ctx, grad_out, grad_lse), None, None
+        if is_dynamo_compiling():  # Compiled autograd cannot see into the binding.
+            return None, None, *_differentiate(ctx, grad_out, grad_lse, ctx.needs_input_grad[5:])
+        return EAGER.differentiate(ctx, grad_out, grad_lse)
 
 
 # Function.apply, without the Python around it that serves torch.func.
-apply_eager = super(torch.autograd.Function, Eager).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, TilewiseAttention).apply  # type: ignore[misc]
+EAGER = _core.Eager(LIBRARY, _apply, _dropout.draw_state, _dispatch_backward)
 
 
-class Transformed(torch.autograd.Function):
-    """The operator, with the same arguments and results."""
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    LIBRARY.save(ctx, tuple(inputs[:3]), tuple(output), tuple(inputs[3:]))
+    ctx.mark_non_differentiable(output[2])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate_inputs(
+    ctx: Any, needs: Sequence[bool], grad_out: Tensor | None, grad_lse: Tensor | None
+) -> tuple[Any, ...]:
+    """A gradient or None for each of q, k, v and the settings."""
+    count = len(needs) - 3
+    places = [place for place in (_SINKS, _BIAS, *range(FIRST_CAPTURED, count)) if place < count]
+    results = _differentiate(ctx, grad_out, grad_lse, tuple(needs[3 + place] for place in places))
+    found = dict(zip(places, results[3:], strict=True))
+    return *results[:3], *(found.get(place) for place in range(count))
+
+
+class _Transformed(torch.autograd.Function):
+    """The operators, on q, k, v and the settings."""
 
     generate_vmap_rule = True
-
-    @staticmethod
-    def forward(*arguments: Any) -> Any:
-        return _operators.attention(*arguments)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-        qkv, options = _operators.split(inputs)
-        _save(ctx, (*qkv, *output), options)
-        ctx.mark_non_differentiable(output[2])
+    forward = staticmethod(_call_forward)
+    setup_context = staticmethod(_save)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: object) -> Any:
-        *grad_qkv, grad_sinks = _differentiate(ctx, grad_out, grad_lse)
-        return *grad_qkv, *(grad_sinks if name == "sinks" else None for name in Options._fields)
+        return _differentiate_inputs(ctx, ctx.needs_input_grad, grad_out, grad_lse)
 
     @staticmethod
     def jvp(_ctx: Any, *_tangents: Any) -> NoReturn:
         raise NotImplementedError("attention: forward-mode differentiation is not supported.")
 
 
-class TransformedBackward(torch.autograd.Function):
+class _TransformedBackward(torch.autograd.Function):
     """Lets a graph be built through the backward, and refuses only to differentiate it."""
 
     generate_vmap_rule = True
-
-    @staticmethod
-    def forward(*arguments: Any) -> Any:
-        return _operators.attention_backward(*arguments)
+    forward = staticmethod(_call_backward)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -122,10 +155,23 @@ class TransformedBackward(torch.autograd.Function):
         )
 
 
-for _operator, _function in (
-    (_operators.attention, Transformed),
-    (_operators.attention_backward, TransformedBackward),
-):
-    torch.library.register_autograd(
-        _operator, _function.backward, setup_context=_function.setup_context
-    )
+def _save_nested(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    _save(ctx, _masked.flatten(inputs), output)
+
+
+def _differentiate_nested(
+    ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: object
+) -> Any:
+    needs = ctx.needs_input_grad
+    results = _differentiate_inputs(ctx, _masked.flatten(needs), grad_out, grad_lse)
+    # PyTorch takes an empty list of scalars for a list of tensors, and wants one back.
+    pairs = zip((*results[:3], *_masked.nest(results[3:])), needs, strict=True)
+    return tuple(need if need in ([], ()) else result for result, need in pairs)
+
+
+torch.library.register_autograd(_operators.attention, _Transformed.backward, setup_context=_save)
+torch.library.register_autograd(
+    _masked.attention, _differentiate_nested, setup_context=_save_nested
+)
+for _operator in (_operators.attention_backward, _masked.attention_backward):
+    torch.library.register_autograd(_operator, _TransformedBackward.backward)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from tilewise._options import Masks, Options
-from tilewise.torch._features import attend_masked
+from tilewise.torch._native import attention
 from tilewise.torch._tracing import with_functions
 
 _WHOLE = 1 << 30  # The block size of PyTorch's mask that hides nothing.
@@ -44,7 +44,7 @@ def flex_attention(
     masks = with_functions(masks, score_mod, mask_mod, query)
 
     wants_lse = return_lse or (return_aux is not None and return_aux.lse)
-    out, lse = attend_masked(query, key, value, Options(scale, heads_first=True), masks, wants_lse)
+    out, lse = attention(query, key, value, Options(scale, heads_first=True), wants_lse, masks)
     if return_aux is None:
         return (out, lse) if return_lse else out
     from torch.nn.attention.flex_attention import AuxOutput  # Slow, but the caller has done it.

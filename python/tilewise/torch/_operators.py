@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from tilewise._options import Options
-from tilewise.torch import _direct
-from tilewise.torch._direct import Saved
+from tilewise._options import OPTION_COUNT, Options
+from tilewise.torch._direct import LIBRARY
 
 _SCHEMA_TYPES = {
     float | None: "float?",
@@ -41,40 +40,56 @@ def schema_of(fields: type) -> str:
 OPTIONS = schema_of(Options)
 INPUTS = "Tensor q, Tensor k, Tensor v"
 GIVEN = "Tensor out, Tensor lse, Tensor? lse_residual, Tensor grad_out, Tensor? grad_lse"
-_OPTION_COUNT = len(Options._fields)
+GIVEN_COUNT = 8  # With the inputs.
 
 _library = torch.library.Library("tilewise", "DEF")
 
 
 def split(arguments: Sequence[Any]) -> tuple[Sequence[Any], Options]:
     """An operator's leading tensors, and its options."""
-    return arguments[:-_OPTION_COUNT], Options(*arguments[-_OPTION_COUNT:])
+    return arguments[:-OPTION_COUNT], Options(*arguments[-OPTION_COUNT:])
 
 
-def new_outputs(tensors: Sequence[Any], options: Options) -> tuple[Tensor, ...]:
-    q, _, v = tensors
-    lse = _direct.new_statistic(q, options)
-    return _direct.new_output(q, v, options), lse, torch.empty_like(lse)
+# The compiler's view of what the binding allocates. Nothing has checked the shapes yet, so these
+# take any rank.
+def new_outputs(q: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor, Tensor]:
+    float8 = q.dtype is torch.float8_e4m3fn
+    shape = (*q.shape[:-1], *v.shape[-1:])
+    if options.heads_first and not float8 and q.shape == shape and q.stride()[-1:] == (1,):
+        out = torch.empty_like(q)
+    else:
+        out = q.new_empty(shape, dtype=torch.bfloat16 if float8 else q.dtype)
+    return out, new_statistic(q, options), new_statistic(q, options)
 
 
-def _new_gradients(tensors: Sequence[Any], options: Options) -> tuple[Tensor, ...]:
-    saved = Saved(*tensors[:-2])
-    *gradients, grad_sinks = _direct.new_gradients(saved, options)
-    delta = _direct.new_statistic(saved.q, options)
+def new_statistic(q: Tensor, options: Options) -> Tensor:
+    """[batch, heads, tokens], or [heads, tokens] when packed."""
+    rows = tuple(q.shape)[:-1]
+    return new_real(q, rows if options.heads_first else rows[:-2] + rows[-2:][::-1])
+
+
+def new_real(q: Tensor, shape: Sequence[int]) -> Tensor:
+    return q.new_empty(shape, dtype=torch.float64 if q.dtype is torch.float64 else torch.float32)
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, ...]:
+    return LIBRARY.forward((q, k, v), options, 2)
+
+
+def _fake_forward(q: Tensor, _k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, ...]:
+    return new_outputs(q, v, Options(*options))
+
+
+def _backward(*arguments: Any) -> tuple[Tensor, ...]:
+    given, options = arguments[:GIVEN_COUNT], arguments[GIVEN_COUNT:]
+    *gradients, grad_sinks, delta = LIBRARY.backward_into(given, options, (True,), (None,) * 3)
     return *gradients, delta.new_empty(0) if grad_sinks is None else grad_sinks, delta
 
 
-def _run_forward(tensors: Sequence[Any], options: Options) -> tuple[Tensor, ...]:
-    q, k, v = tensors
-    return _direct.forward(q, k, v, options, 2)
-
-
-def _run_backward(tensors: Sequence[Any], options: Options) -> tuple[Tensor, ...]:
-    results = _new_gradients(tensors, options)
-    *grad_qkv, grad_sinks, delta = results
-    wanted_sinks = None if options.sinks is None else grad_sinks
-    _direct.LIBRARY.backward((*tensors, *grad_qkv, wanted_sinks, delta), options)
-    return results
+def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    (q, k, v, *_), options = split(arguments)
+    grad_sinks = new_real(q, (0,) if options.sinks is None else options.sinks.shape)
+    return *map(torch.empty_like, (q, k, v)), grad_sinks, new_statistic(q, options)
 
 
 def vmap_by_entry(
@@ -124,7 +139,7 @@ def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) ->
     def checked_fake(*arguments: Any) -> Any:
         # One meta tensor sends a call here, and its results would hold no values.
         devices = {x.device.type for x in tree_leaves(arguments) if isinstance(x, Tensor)}
-        if len(devices) > 1:
+        if "meta" in devices and len(devices) > 1:
             raise ValueError(
                 f"attention: all tensors must be on one device, but are on {sorted(devices)}."
             )
@@ -134,26 +149,13 @@ def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) ->
     return operator
 
 
-def _define(
-    name: str,
-    tensors: str,
-    results: int,
-    allocate: Callable[[Sequence[Any], Options], tuple[Tensor, ...]],
-    run: Callable[[Sequence[Any], Options], tuple[Tensor, ...]],
-) -> Any:
-    def fake(*arguments: Any) -> tuple[Tensor, ...]:
-        return allocate(*split(arguments))
-
-    def kernel(*arguments: Any) -> tuple[Tensor, ...]:
-        return run(*split(arguments))
-
-    schema = f"{name}({tensors}, {OPTIONS}) -> ({', '.join(['Tensor'] * results)})"
-    operator = define(schema, kernel, fake)
-    torch.library.register_vmap(operator, functools.partial(_vmap, operator), lib=_library)
-    return operator
-
-
-attention = _define("attention", INPUTS, 3, new_outputs, _run_forward)
-attention_backward = _define(
-    "attention_backward", f"{INPUTS}, {GIVEN}", 5, _new_gradients, _run_backward
+attention = define(
+    f"attention({INPUTS}, {OPTIONS}) -> (Tensor, Tensor, Tensor)", _forward, _fake_forward
 )
+attention_backward = define(
+    f"attention_backward({INPUTS}, {GIVEN}, {OPTIONS}) -> ({', '.join(['Tensor'] * 5)})",
+    _backward,
+    _fake_backward,
+)
+for _operator in (attention, attention_backward):
+    torch.library.register_vmap(_operator, functools.partial(_vmap, _operator), lib=_library)

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from tilewise._options import Masks, Options
-from tilewise.torch._features import attend_masked
-from tilewise.torch._routing import attention
+from tilewise.torch._native import attention
 
 _NAME = "scaled_dot_product_attention"
 
@@ -50,7 +49,7 @@ def scaled_dot_product_attention(
 
 def _attend_with_mask(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: Options) -> Tensor:
     masks = Masks(mask=mask) if mask.dtype == torch.bool else Masks(bias=mask)
-    return attend_masked(q, k, v, options, masks, False)[0]
+    return attention(q, k, v, options, False, masks)[0]
 
 
 def _attend_any_rank(inputs: Sequence[Tensor], mask: Tensor | None, options: Options) -> Tensor:

@@ -10,28 +10,32 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from tilewise._core import DIRECT
 from tilewise._options import Cache, Options
-from tilewise.torch import _direct, _operators, _routing
+from tilewise.torch import _dropout, _operators, _routing
+from tilewise.torch._autograd import EAGER
 from tilewise.torch._direct import LIBRARY
+
+_ARRAYS = tuple(name for name, kind in Cache.__annotations__.items() if kind is Any)
 
 
 def attend(
     q: Tensor, k: Tensor, v: Tensor, options: Options, cache: Cache, return_lse: bool
 ) -> tuple[Tensor, Any]:
-    """Return (out, lse). Unless it is asked for, lse may be None."""
-    if options.dropout_p or options.dropout_seed is not None:
-        options = _routing.with_dropout_state(options, q)
-    if not is_compiling() and LIBRARY.route((q, k, v, *cache), options) == DIRECT:
-        return _run(q, k, v, options, cache, return_lse)
+    """Return (out, lse) as `_routing.attend` does, but with no backward if there is a cache."""
+    results = None if is_compiling() else EAGER.attend((q, k, v), options, return_lse, cache)
+    if results is not None:
+        _mark_written(k, v, cache)
+        return results
+    given = [name for name in _ARRAYS if getattr(cache, name) is not None]
+    if not given and k.dtype == q.dtype:
+        return _routing.attend(q, k, v, options, return_lse)
     operator = read_cache if cache.new_k is None else append_to_cache
-    given = [name for name, x in zip(Cache._fields, cache, strict=True) if isinstance(x, Tensor)]
     feature = given[0] if given else "a float8 cache"
-    return _without_backward(feature, operator, q, k, v, *cache, *options)
+    return _without_backward(feature, operator, q, k, v, *cache, *_dropout.with_state(options, q))
 
 
 def merge(outs: Tensor, lses: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
-    if not is_compiling() and LIBRARY.route((outs, lses), ()) == DIRECT:
+    if not is_compiling() and LIBRARY.is_direct((outs, lses), ()):
         return _merge(outs, lses, dtype)
     return _without_backward("merge", merge_operator, outs, lses, dtype)
 
@@ -58,37 +62,29 @@ def _without_backward(feature: str, operator: Any, *arguments: Any) -> tuple[Ten
     return out, lse
 
 
-def _run(
-    q: Tensor, k: Tensor, v: Tensor, options: Options, cache: Cache, return_lse: bool
-) -> tuple[Tensor, Any]:
-    out, lse, _ = _direct.forward(q, k, v, options, return_lse, None, cache)
+def _mark_written(k: Tensor, v: Tensor, cache: Cache) -> None:
     if cache.new_k is not None:
         torch.autograd.graph.increment_version((k, v))
-    return out, lse
 
 
 def _cache_kernel(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    cache, options = _operators.split(arguments)
-    return _run(q, k, v, options, Cache(*cache), True)
+    fields, options = _operators.split(arguments)
+    cache = Cache(*fields)
+    out, lse, _ = LIBRARY.forward((q, k, v), options, 1, cache)
+    _mark_written(k, v, cache)
+    return out, lse
 
 
 def _cache_fake(q: Tensor, _k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    options = _operators.split(arguments)[1]
-    return _direct.new_output(q, v, options), _direct.new_statistic(q, options)
-
-
-def _new_merged(outs: Tensor, lses: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
-    return outs.new_empty(outs.shape[1:], dtype=dtype), lses.new_empty(lses.shape[1:])
+    return _operators.new_outputs(q, v, _operators.split(arguments)[1])[:2]
 
 
 def _merge(outs: Tensor, lses: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
-    try:
-        results = _new_merged(outs, lses, dtype)
-    except RuntimeError:  # A call that is past a size limit is told the limit.
-        LIBRARY.merge((outs, lses))
-        raise
-    LIBRARY.merge((outs, lses, *results))
-    return results
+    return LIBRARY.merge(outs, lses, outs if dtype is None else outs.new_empty(0, dtype=dtype))
+
+
+def _fake_merge(outs: Tensor, lses: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
+    return outs.new_empty(outs.shape[1:], dtype=dtype), lses.new_empty(lses.shape[1:])
 
 
 _REST = f"{_operators.schema_of(Cache)}, {_operators.OPTIONS}) -> (Tensor, Tensor)"
@@ -99,5 +95,5 @@ append_to_cache = _operators.define(
     f"append_to_cache(Tensor q, Tensor(a!) k, Tensor(b!) v, {_REST}", _cache_kernel, _cache_fake
 )
 merge_operator = _operators.define(
-    "merge(Tensor outs, Tensor lses, ScalarType? dtype) -> (Tensor, Tensor)", _merge, _new_merged
+    "merge(Tensor outs, Tensor lses, ScalarType? dtype) -> (Tensor, Tensor)", _merge, _fake_merge
 )

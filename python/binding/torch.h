@@ -1,0 +1,47 @@
+// PyTorch, through its DLPack exchange table and its Python functions: nothing links libtorch.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <array>
+#include <initializer_list>
+
+#include "library.h"
+
+namespace tilewise::python {
+
+// How a call has to run.
+enum class Route { kDirect, kAutograd, kDispatcher };
+
+class Torch final : public Library {
+ public:
+  explicit Torch(nb::handle torch);
+
+  Tensor view(nb::handle array, const char* name) const override;
+  void* current_stream(Device device) const override;
+  bool allows_tf32() const override;
+  nb::object empty(const Array& like, Shape shape, DType dtype) const override;
+  nb::object empty_like(const Array& like) const override;
+
+  bool is_tensor(nb::handle object) const;
+
+  // Each group is a tuple or None. Items that are not tensors are skipped.
+  Route route(std::initializer_list<nb::handle> groups) const;
+
+  // The pair that torch.randint(2**62, (2,)) gives on a GPU, and with the same effect on the
+  // generator, but with no kernel. None where only a kernel can draw it.
+  nb::object draw_on_host(Device device) const;
+
+ private:
+  nb::object empty_strided(const Array& like, Shape shape, Shape strides, DType dtype) const;
+  bool is_current(Device gpu) const;
+  bool is_plain_memory(nb::handle tensor) const;
+  bool is_intercepted() const;
+
+  nb::object torch_, core_, cuda_, tensor_type_, parameter_type_, forward_ad_, allocators_;
+  nb::object is_grad_enabled_, dispatch_modes_, has_transforms_, is_jit_tracing_, is_neg_;
+  std::array<nb::object, static_cast<int>(DType::kBool) + 1> dtypes_;
+  const ExchangeApi& exchange_;
+};
+
+}  // namespace tilewise::python
