@@ -26,8 +26,19 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-Wall -Wextra)
-# g++ 12 warns falsely of overlapping copies inside std::string.
-add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  # It warns falsely of overlapping and overlong copies inside std::string.
+  add_compile_options(-Wno-restrict -Wno-stringop-overflow)
+endif()
+
+# The standard headers are a third of the time to compile most files. Unlike g++, other compilers
+# refuse a precompiled header in a file that has flags of its own.
+function(precompile_headers target)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    target_precompile_headers(${target} PRIVATE <algorithm> <array> <atomic> <bit> <cmath>
+      <functional> <future> <memory> <optional> <span> <sstream> <string> <vector> ${ARGN})
+  endif()
+endfunction()
 
 include(GNUInstallDirs)
 file(GLOB sources CONFIGURE_DEPENDS src/api/*.cpp src/problem/*.cpp)
@@ -38,6 +49,7 @@ set_target_properties(tilewise PROPERTIES
 if(NOT BUILD_SHARED_LIBS)  # Two copies in one process stay apart, and calls within are direct.
   set_target_properties(tilewise PROPERTIES CXX_VISIBILITY_PRESET hidden)
 endif()
+precompile_headers(tilewise)
 target_compile_features(tilewise PUBLIC cxx_std_20)
 target_compile_definitions(tilewise PRIVATE TILEWISE_VERSION="${PROJECT_VERSION}")
 target_include_directories(tilewise PUBLIC

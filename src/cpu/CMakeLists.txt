@@ -19,7 +19,7 @@ set(TILEWISE_KERNEL_FLAGS ${TILEWISE_KERNEL_OPTIMISATION}
 function(add_instruction_set name)
   target_sources(tilewise PRIVATE isa/${name}.cpp)
   set_source_files_properties(isa/${name}.cpp TARGET_DIRECTORY tilewise PROPERTIES
-    COMPILE_OPTIONS "${TILEWISE_KERNEL_FLAGS};${ARGN}")
+    COMPILE_OPTIONS "${TILEWISE_KERNEL_FLAGS};${ARGN}" SKIP_PRECOMPILE_HEADERS ON)
 endfunction()
 
 add_instruction_set(portable)

@@ -36,6 +36,7 @@ endfunction()
 
 file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
 add_test_program(tilewise_tests ${test_sources})
+precompile_headers(tilewise_tests <gmock/gmock.h> <gtest/gtest.h>)
 
 # A program that links this libcuda.so.1 never meets the real one.
 add_library(fake_driver SHARED runtime/fake_driver.cpp)
