@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -19,11 +20,18 @@ def host_commands(build: Path) -> dict[Path, list[str]]:
     # clang-tidy's wheel has no omp.h. g++'s has one attribute that clang cannot read.
     own_headers = subprocess.check_output(["g++", "-print-file-name=include"], text=True).strip()
     flags = [*FOREIGN_FLAGS, f"-idirafter{own_headers}", "-D__malloc__(...)=__malloc__"]
+    common = ["-p", str(build), *(f"--extra-arg={flag}" for flag in flags)]
+    commands = {Path(entry["file"]).resolve(): entry["command"] for entry in entries}
     return {
-        path: ["-p", str(build), *(f"--extra-arg={flag}" for flag in flags)]
-        for path in (Path(entry["file"]).resolve() for entry in entries)
+        path: [*common, *without_precompiled_headers(command)]
+        for path, command in commands.items()
         if any(path.is_relative_to(ROOT / folder) for folder in FOLDERS)
     }
+
+
+def without_precompiled_headers(command: str) -> list[str]:
+    words = shlex.split(command)
+    return [f"--removed-arg={word}" for word in words if word == "-include" or "cmake_pch" in word]
 
 
 def kernel_commands() -> dict[Path, list[str]]:
