@@ -7,6 +7,7 @@ import contextlib
 import importlib
 import importlib.util
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ import tilewise.flash_attn
 import tilewise.flash_attn_interface
 import tilewise.torch
 from tilewise.bench.memory import free_bytes
+from tilewise.bench.timing import Scope
 from tilewise.bench.workload import Workload
 
 Forward = Callable[[], torch.Tensor]
@@ -30,6 +32,22 @@ PLAIN = "plain"
 
 class UnfitError(Exception):
     """The contender is not installed, or lacks a feature of the case."""
+
+
+@dataclass(frozen=True)
+class HeadsFirst:
+    """The forward of an interface that has heads before tokens.
+
+    Only `call` is timed: the transposes and the choice of a back end are no part of its work.
+    """
+
+    call: Forward
+    inputs: Sequence[torch.Tensor]
+    scope: Scope = contextlib.nullcontext
+
+    def __call__(self) -> torch.Tensor:
+        with self.scope():
+            return self.call().transpose(1, 2)
 
 
 def _unfit_if(*reasons: object) -> None:
@@ -117,16 +135,11 @@ def sdpa(backend: SDPBackend | None, work: Workload) -> Forward:
     _unfit_if(case.page, case.float8_cache, case.float8, case.pattern and work.mask is None)
     _unfit_if(case.grouped and backend == SDPBackend.EFFICIENT_ATTENTION)
     _unfit_if(case.shifted and backend == SDPBackend.CUDNN_ATTENTION)
-    call = _sdpa_call(functional.scaled_dot_product_attention, work)
-
-    def forward() -> torch.Tensor:
-        with contextlib.nullcontext() if backend is None else sdpa_kernel(backend):
-            return call()
-
-    return forward
+    forward = _sdpa_call(functional.scaled_dot_product_attention, work)
+    return forward if backend is None else replace(forward, scope=partial(sdpa_kernel, backend))
 
 
-def _sdpa_call(attend: Callable[..., torch.Tensor], work: Workload) -> Forward:
+def _sdpa_call(attend: Callable[..., torch.Tensor], work: Workload) -> HeadsFirst:
     case, inputs = work.case, work.heads_first()
     options = {
         "attn_mask": causal_lower_right(case.queries, case.keys) if case.shifted else work.mask,
@@ -134,7 +147,7 @@ def _sdpa_call(attend: Callable[..., torch.Tensor], work: Workload) -> Forward:
         "is_causal": case.causal and case.queries == case.keys,
         "enable_gqa": case.grouped,
     }
-    return lambda: attend(*inputs, **options).transpose(1, 2)
+    return HeadsFirst(partial(attend, *inputs, **options), inputs)
 
 
 def pytorch_flash(work: Workload) -> Forward:
@@ -174,7 +187,8 @@ def _flex_call(attend: Callable[..., Any], work: Workload) -> Forward:
     blocks = visible and create_block_mask(visible, *sizes, work.q.device)
     score_mod = adjust if cap or case.alibi or bias is not None else None
     options = {"score_mod": score_mod, "block_mask": blocks, "enable_gqa": case.grouped}
-    return lambda: attend(*work.heads_first(), **options).transpose(1, 2)
+    inputs = work.heads_first()
+    return HeadsFirst(partial(attend, *inputs, **options), inputs)
 
 
 def _flash_package(name: str, table: str, work: Workload, **options: object) -> Forward:

@@ -12,9 +12,9 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from tilewise.bench.cases import Case
-from tilewise.bench.contenders import OURS, Contender, Forward, UnfitError
+from tilewise.bench.contenders import OURS, Contender, Forward, HeadsFirst, UnfitError
 from tilewise.bench.memory import peak_bytes
-from tilewise.bench.timing import Call, median_seconds
+from tilewise.bench.timing import Call, Scope, median_seconds
 from tilewise.bench.workload import Workload
 
 PASSES = ("forward", "backward")
@@ -45,6 +45,7 @@ class Results:
 @dataclass(frozen=True)
 class _Entrant:
     calls: dict[str, Call]  # By pass.
+    scope: Scope
     peaks: dict[str, int | None]
     answers: list[torch.Tensor]  # The output, then the gradients.
 
@@ -105,20 +106,31 @@ def _run_case(
         else:
             entrants[name] = entrant
 
+    scopes = {name: entrant.scope for name, entrant in entrants.items()}
     for phase in PASSES[: 1 + case.backward]:
         calls = {name: entrant.calls[phase] for name, entrant in entrants.items()}
-        for name, seconds in median_seconds(calls, device, case.launch).items():
+        for name, seconds in median_seconds(calls, device, case.launch, scopes).items():
             peak = entrants[name].peaks[phase]
             results.measurements.append(Measurement(case, phase, name, seconds, peak))
 
 
 def _enter(forward: Forward, work: Workload) -> _Entrant:
     device = work.q.device.type
-    out = forward()
-    entrant = _Entrant({"forward": forward}, {}, [out.detach()])
+    timed = forward if isinstance(forward, HeadsFirst) else None
+    call, inputs = (timed.call, timed.inputs) if timed else (forward, work.inputs)
+    scope: Scope = timed.scope if timed else contextlib.nullcontext
+
+    def swapped(x: torch.Tensor) -> torch.Tensor:
+        return x.transpose(1, 2) if timed else x
+
+    with scope():
+        out = call()
+    entrant = _Entrant({"forward": call}, scope, {}, [swapped(out.detach())])
     if work.case.backward:
-        entrant.answers.extend(work.gradients(out))
-        entrant.calls["backward"] = partial(work.gradients, out)
+        grad_out = swapped(work.grad_out)
+        backward = partial(torch.autograd.grad, out, inputs, grad_out, retain_graph=True)
+        entrant.answers.extend(map(swapped, backward()))
+        entrant.calls["backward"] = backward
         entrant.peaks["backward"] = peak_bytes(lambda: work.gradients(forward(), False), device)
     entrant.peaks["forward"] = peak_bytes(forward, device)
     return entrant
