@@ -130,3 +130,11 @@ def test_tables_that_are_too_short_are_refused():
         apply_rotary(torch.zeros(1, 6, 1, 8), COS, SIN, 15)
     out = apply_rotary(torch.zeros(2, 6, 1, 8), COS, SIN, torch.tensor([15, -1]))
     assert out[..., 0, 0].isnan().nonzero().tolist() == [[0, 5], [1, 0]]
+
+
+def test_changing_the_offsets_before_a_rotation_s_backward_is_noticed():
+    x, offsets = torch.randn(2, 5, 1, 8, requires_grad=True), torch.tensor([0, 3])
+    out = rotary.apply_rotary_emb(x, *torch.randn(2, 20, 4), seqlen_offsets=offsets)
+    offsets += 5
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()

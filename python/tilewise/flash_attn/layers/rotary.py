@@ -41,12 +41,15 @@ class _Rotation(torch.autograd.Function):
         cu_seqlens: Tensor | None,
         interleaved: bool,
     ) -> Tensor:
-        ctx.arguments = (cos, sin, offsets, cu_seqlens, None, interleaved)
-        return apply_rotary(x, *ctx.arguments)
+        is_tensor = isinstance(offsets, Tensor)
+        ctx.save_for_backward(cos, sin, cu_seqlens, offsets if is_tensor else None)
+        ctx.settings = (None if is_tensor else offsets, interleaved)
+        return apply_rotary(x, cos, sin, offsets, cu_seqlens, None, interleaved)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        cos, sin, offsets, cu_seqlens, _, interleaved = ctx.arguments
+        (cos, sin, cu_seqlens, offsets), (offset, interleaved) = ctx.saved_tensors, ctx.settings
+        offsets = offset if offsets is None else offsets
         turned_back = apply_rotary_emb(gradient, cos, -sin, interleaved, False, offsets, cu_seqlens)
         return turned_back, None, None, None, None, None
 
