@@ -21,12 +21,6 @@ Number to_number(nb::handle item, const char* name) {
   complain<TypeError>(name, std::is_integral_v<Number> ? integer : "a number", item);
 }
 
-bool is_integer(nb::handle item) {
-  static const nb::handle kIntegral =
-      nb::object(nb::module_::import_("numbers").attr("Integral")).release();
-  return nb::isinstance(item, kIntegral);
-}
-
 Array read_array(const Library& library, nb::handle object, const char* name) {
   return {object, library.view(object, name)};
 }
@@ -175,10 +169,9 @@ void Arguments::read_cache(Reader reader) {
 Tensor Arguments::read_seed(nb::handle seed) {
   if (seed.is_none()) return {};
   const bool is_pair = nb::isinstance<nb::tuple>(seed) && nb::len(seed) == 2;
-  if (!is_pair && !is_integer(seed)) {
-    if (nb::hasattr(seed, "__dlpack__")) return library_.view(seed, "dropout_seed");
+  if (!is_pair && nb::hasattr(seed, "__dlpack__")) return library_.view(seed, "dropout_seed");
+  if (!is_pair && PyIndex_Check(seed.ptr()) == 0)
     complain<TypeError>("dropout_seed", "an integer, a tuple of two or an array", seed);
-  }
   for (int i = 0; i < 2; ++i) {
     const nb::object item = is_pair ? nb::object(seed[i]) : nb::borrow(seed);
     std::uint64_t bits = 0;  // As of torch.seed().

@@ -4,7 +4,7 @@ import contextlib
 import secrets
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from tilewise import _core
 from tilewise._options import Cache, Masks, Options, settings_of
@@ -42,8 +42,10 @@ def attention_backward(
     )
 
 
-def with_functions(*_arguments: object) -> NoReturn:
-    raise NotImplementedError("attention: score_mod and mask_mod need PyTorch tensors.")
+def with_functions(masks: Masks, score_mod: object, mask_mod: object, _q: object) -> Masks:
+    if score_mod is not None or mask_mod is not None:
+        raise NotImplementedError("attention: score_mod and mask_mod need PyTorch tensors.")
+    return masks
 
 
 def stack(arrays: Sequence[Any]) -> Any:

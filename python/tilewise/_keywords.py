@@ -60,11 +60,8 @@ def read_features(
 
 def _read_masks(
     front_end: Any, q: Any, size: Any, score_mod: Any = None, mask_mod: Any = None, **arrays: Any
-) -> Masks:
+) -> Any:
     sizes = size if isinstance(size, (tuple, list)) else (size, size)
     if len(sizes) != 2:
         raise TypeError(f"attention: block_size must be a number or a pair, but is {size!r}.")
-    masks = Masks(sizes[0], sizes[1], **arrays)
-    if score_mod is not None or mask_mod is not None:
-        masks = front_end.with_functions(masks, score_mod, mask_mod, q)
-    return masks
+    return front_end.with_functions(Masks(sizes[0], sizes[1], **arrays), score_mod, mask_mod, q)

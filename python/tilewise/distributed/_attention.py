@@ -60,7 +60,7 @@ def attention(
         method: "ring" moves keys and values. "all_to_all" gives each rank some of the heads.
     """
     group = process_group(group)
-    q, k, v = map(_routing.autocast, (q, k, v))
+    q, k, v = _routing.autocast(q, k, v)
     options = Options(
         scale,
         causal,

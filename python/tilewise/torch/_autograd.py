@@ -29,7 +29,12 @@ def dispatch(q: Tensor, k: Tensor, v: Tensor, settings: Sequence[Any]) -> tuple[
             "offsets() as cu_seqlens_q and cu_seqlens_k."
         )
     settings = _dropout.with_state(settings, q)
-    out, lse, _ = _select(_call_forward, _Transformed)(q, k, v, *settings)
+    forward = _select(_call_forward, _Transformed)
+    if forward is _call_forward and _records_eagerly(q, k, v):
+        forward = _bare_apply(
+            _Transformed
+        )  # An operator's own derivative takes five times as long.
+    out, lse, _ = forward(q, k, v, *settings)
     return out, lse
 
 
@@ -60,6 +65,13 @@ def _select(operator: Callable[..., Any], function: type[torch.autograd.Function
     in_forward_mode = torch.autograd.forward_ad._current_level >= 0
     transformed = in_forward_mode or torch._C._are_functorch_transforms_active()
     return function.apply if transformed else operator
+
+
+def _records_eagerly(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """As under selective checkpointing."""
+    if is_compiling() or torch._C._is_tracing() or not torch.is_grad_enabled():
+        return False
+    return q.requires_grad or k.requires_grad or v.requires_grad
 
 
 def _call_forward(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> Any:
@@ -100,9 +112,14 @@ class TilewiseAttention(torch.autograd.Function):
         return EAGER.differentiate(ctx, grad_out, grad_lse)
 
 
-# Function.apply, without the Python around it that serves torch.func.
-_apply = super(torch.autograd.Function, TilewiseAttention).apply  # type: ignore[misc]
-EAGER = _core.Eager(LIBRARY, _apply, _dropout.draw_state, _dispatch_backward)
+def _bare_apply(function: type[torch.autograd.Function]) -> Any:
+    """Function.apply, without the Python around it that serves torch.func."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+EAGER = _core.Eager(
+    LIBRARY, _bare_apply(TilewiseAttention), _dropout.draw_state, _dispatch_backward
+)
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:

@@ -27,11 +27,11 @@ def attention(
     casts = torch._C._is_any_autocast_enabled()
     if cache is None:
         if casts:
-            q, k, v = autocast(q), autocast(k), autocast(v)
+            q, k, v = autocast(q, k, v)
         return _routing.attend(q, k, v, options, return_lse, masks)
     # The caches keep their type, as a cast would be a copy, and so does a q that has a descale.
     if casts and q.dtype is not torch.float8_e4m3fn:
-        q, qv, new_k, new_v = map(autocast, (q, cache.qv, cache.new_k, cache.new_v))
+        q, qv, new_k, new_v = autocast(q, cache.qv, cache.new_k, cache.new_v)
         cache = cache._replace(qv=qv, new_k=new_k, new_v=new_v)
     return _serving.attend(q, k, v, options, cache, return_lse)
 

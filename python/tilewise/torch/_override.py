@@ -59,7 +59,7 @@ def override_sdpa() -> Override:
 
 
 def _kernel(q: Tensor, k: Tensor, v: Tensor, *arguments: Any, **keywords: Any) -> Any:
-    q, k, v = autocast(q), autocast(k), autocast(v)  # Under torch.func, it has not yet run.
+    q, k, v = autocast(q, k, v)  # Under torch.func, it has not yet run.
     fits = not q.is_nested and 0 < q.shape[-1] <= _MAX_HEAD_DIM and 0 < v.shape[-1] <= _MAX_HEAD_DIM
     if fits and (not q.is_cuda or (q.dtype in _GPU_TYPES and _has_kernels(q.device))):
         return scaled_dot_product_attention(q, k, v, *arguments, **keywords)

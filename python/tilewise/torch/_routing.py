@@ -1,6 +1,7 @@
 """Sends a call on PyTorch tensors down the cheapest route that is right."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -58,10 +59,15 @@ def _with_ordered_gradients(masks: Masks, q: Tensor, k: Tensor, heads_first: boo
 _AUTOCAST_TYPES = (torch.float16, torch.bfloat16, torch.float32)  # Float8 is chosen on purpose.
 
 
-def autocast(x: Tensor) -> Tensor:
-    if not isinstance(x, Tensor) or x.dtype not in _AUTOCAST_TYPES:
-        return x
-    device = x.device.type
-    if device in {"cpu", "cuda"} and torch.is_autocast_enabled(device):
-        return x.to(torch.get_autocast_dtype(device))
-    return x
+def autocast(*tensors: Any) -> Sequence[Any]:
+    """In the type that autocast has for the first one's device. Other items pass through."""
+    device = "cuda" if getattr(tensors[0], "is_cuda", False) else "cpu"
+    if not torch.is_autocast_enabled(device):
+        return tensors
+    dtype = torch.get_autocast_dtype(device)
+    return [x if getattr(x, "dtype", dtype) is dtype else _cast(x, dtype) for x in tensors]
+
+
+def _cast(x: Any, dtype: torch.dtype) -> Any:
+    casts = isinstance(x, Tensor) and x.dtype in _AUTOCAST_TYPES and not x.is_meta
+    return x.to(dtype) if casts else x

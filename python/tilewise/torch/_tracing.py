@@ -45,6 +45,8 @@ def with_functions(
     mask_mod: Callable[..., Any] | None,
     q: Tensor,
 ) -> Masks:
+    if score_mod is None and mask_mod is None:
+        return masks
     if is_dynamo_compiling():
         return _trace(_StandIns().call, masks, score_mod, mask_mod, q)
     # After a graph break, the compiler must not take up the functions on their own.
