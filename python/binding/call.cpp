@@ -93,10 +93,13 @@ class Backward {
     });
   }
 
-  void add_qkv(nb::handle grad_q, nb::handle grad_k, nb::handle grad_v) {
-    gradients_.q = add_rows(grad_q, arguments_.q, "grad_q");
-    gradients_.k = add_rows(grad_k, arguments_.k, "grad_k");
-    gradients_.v = add_rows(grad_v, arguments_.v, "grad_v");
+  void add_qkv(nb::handle targets) {
+    const auto target = [&](int i) -> nb::object {
+      return targets.is_none() ? nb::borrow(targets) : nb::object(targets[i]);
+    };
+    gradients_.q = add_rows(target(0), arguments_.q, "grad_q");
+    gradients_.k = add_rows(target(1), arguments_.k, "grad_k");
+    gradients_.v = add_rows(target(2), arguments_.v, "grad_v");
   }
 
   void add_wanted(const nb::tuple& wanted) {
@@ -168,19 +171,11 @@ nb::tuple forward(const Library& library, const nb::tuple& qkv, const nb::tuple&
 }
 
 nb::list backward(const Library& library, const nb::tuple& given, const nb::tuple& settings,
-                  const nb::tuple& wanted) {
+                  const nb::tuple& wanted, nb::handle targets, bool with_delta) {
   Backward call(library, given, settings);
-  call.add_qkv(nb::none(), nb::none(), nb::none());
+  call.add_qkv(targets);
   call.add_wanted(wanted);
-  return call.run();
-}
-
-nb::list backward_into(const Library& library, const nb::tuple& given, const nb::tuple& settings,
-                       const nb::tuple& wanted, const nb::tuple& targets) {
-  Backward call(library, given, settings);
-  call.add_qkv(targets[0], targets[1], targets[2]);
-  call.add_wanted(wanted);
-  call.add_delta();
+  if (with_delta) call.add_delta();
   return call.run();
 }
 

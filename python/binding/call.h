@@ -21,15 +21,12 @@ nb::tuple forward(const Library& library, const nb::tuple& qkv, const nb::tuple&
                   Statistics statistics, nb::handle cache);
 
 // `given` is (q, k, v, out, lse, lse_residual, grad_out, grad_lse), with Ellipsis for a residual
-// that is stacked with lse. Gives the gradients of q, k and v, and then one or None for each flag
-// of `wanted`: that of the sinks, of the bias, and of each captured tensor.
+// that is stacked with lse. Gives the gradients of q, k and v; then one or None for each flag of
+// `wanted`, which are for the sinks, the bias and each captured tensor; and then delta, if asked.
+// `targets` is None, or has an array to overwrite or None for each of the first three.
 nb::list backward(const Library& library, const nb::tuple& given, const nb::tuple& settings,
-                  const nb::tuple& wanted);
-
-// The same, followed by delta. Those of the three `targets` that are not None are overwritten with
-// the gradients of q, k and v.
-nb::list backward_into(const Library& library, const nb::tuple& given, const nb::tuple& settings,
-                       const nb::tuple& wanted, const nb::tuple& targets);
+                  const nb::tuple& wanted, nb::handle targets = nb::none(),
+                  bool with_delta = false);
 
 // Gives (out, lse), with out in the type of the array `like`.
 nb::tuple merge_partials(const Library& library, nb::handle outs, nb::handle lses, nb::handle like);

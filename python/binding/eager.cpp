@@ -42,8 +42,7 @@ nb::object Eager::attend(const nb::tuple& qkv, nb::tuple settings, nb::handle wa
   const Route route = torch_.route({qkv, settings, cache});
   if (route == Route::kDispatcher || (route == Route::kAutograd && !cache.is_none()))
     return nb::none();
-  if (settings[kDropoutSeed].is_none() && is_truthy(settings[kDropoutRate]))
-    settings = with_seed(settings, qkv[0]);
+  settings = with_seed(settings, qkv[0]);
   const bool return_lse = is_truthy(wants_lse);
   if (route == Route::kDirect) {
     const nb::tuple results =
@@ -82,6 +81,7 @@ nb::tuple Eager::differentiate(nb::handle context, nb::object grad_out, nb::hand
 }
 
 nb::tuple Eager::with_seed(const nb::tuple& settings, nb::handle q) const {
+  if (!settings[kDropoutSeed].is_none() || !is_truthy(settings[kDropoutRate])) return settings;
   nb::object seed = torch_.draw_on_host(torch_.view(q, "q").device);
   if (seed.is_none()) seed = draw_state_(q);
   return mapped(settings, [&](std::size_t place, nb::handle item) {

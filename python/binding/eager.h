@@ -13,7 +13,7 @@ namespace tilewise::python {
 class Eager {
  public:
   // `apply(settings, return_lse, q, k, v, sinks)` records a gradient; with masks, the bias and the
-  // captured tensors follow. `draw_state(q)` gives a dropout state on q's device.
+  // captured tensors follow. `draw_state(q)` gives a dropout seed.
   // `dispatch_backward(given, settings, wanted)` is the backward for any other tensors.
   Eager(const Torch& torch, nb::callable apply, nb::callable draw_state,
         nb::callable dispatch_backward)
@@ -30,9 +30,10 @@ class Eager {
   // The backward of the Function behind `apply`.
   nb::tuple differentiate(nb::handle context, nb::object grad_out, nb::handle grad_lse) const;
 
- private:
+  // The settings, with a newly drawn seed if they have dropout and none.
   nb::tuple with_seed(const nb::tuple& settings, nb::handle q) const;
 
+ private:
   const Torch& torch_;
   nb::callable apply_;
   nb::callable draw_state_;

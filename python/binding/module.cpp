@@ -59,8 +59,8 @@ void define_libraries(nb::module_& module) {
             return forward(library, qkv, settings, static_cast<Statistics>(statistics), cache);
           },
           given, given, given, nb::arg() = nb::none())
-      .def("backward", backward)
-      .def("backward_into", backward_into)
+      .def("backward", backward, given, given, given, nb::arg("targets") = nb::none(),
+           nb::arg("with_delta") = false)
       .def("merge", merge_partials, any, any, any);
   nb::class_<Capsules, Library>(module, "Capsules")
       .def(nb::init<std::uintptr_t, nb::callable, nb::callable>());
@@ -76,6 +76,7 @@ void define_libraries(nb::module_& module) {
       .def(nb::init<const Torch&, nb::callable, nb::callable, nb::callable>(),
            nb::keep_alive<1, 2>())
       .def("attend", &Eager::attend, given, given, any, any)
+      .def("with_seed", &Eager::with_seed)
       .def("differentiate", &Eager::differentiate, given, any, nb::arg() = nb::none());
 }
 

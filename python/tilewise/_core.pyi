@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -13,9 +13,14 @@ class Library:
     def forward(
         self, qkv: _Row, settings: _Row, statistics: int, cache: Cache | None = None, /
     ) -> tuple[Any, Any, Any]: ...
-    def backward(self, given: _Row, settings: _Row, wanted: _Row, /) -> list[Any]: ...
-    def backward_into(
-        self, given: _Row, settings: _Row, wanted: _Row, targets: _Row, /
+    def backward(
+        self,
+        given: _Row,
+        settings: _Row,
+        wanted: _Row,
+        /,
+        targets: Sequence[Any] | None = None,
+        with_delta: bool = False,
     ) -> list[Any]: ...
     def merge(self, outs: object, lses: object, like: object, /) -> tuple[Any, Any]: ...
 
@@ -45,6 +50,7 @@ class Eager:
         dispatch_backward: Callable[[_Row, _Row, _Row], list[Any]],
         /,
     ) -> None: ...
+    def with_seed(self, settings: _Row, q: object, /) -> _Row: ...
     def differentiate(self, context: Any, grad_out: Any, grad_lse: Any = None, /) -> _Row: ...
     def attend(
         self, qkv: _Row, settings: _Row, return_lse: bool, cache: Cache | None, /

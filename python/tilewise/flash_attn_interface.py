@@ -20,6 +20,7 @@ from tilewise.flash_attn._shared import (
     queries_advance,
     split_qkv,
 )
+from tilewise.flash_attn._stacked import attend_stacked
 from tilewise.torch import _serving
 from tilewise.torch._direct import Saved
 from tilewise.torch._routing import attend
@@ -110,6 +111,8 @@ def flash_attn_qkvpacked_func(
 ) -> Any:
     """The same, on [batch, tokens, 3, heads, dim], or with q's, k's and v's heads in a row."""
     options = _options(softmax_scale, causal, window_size, attention_chunk, softcap, sm_margin)
+    if qkv.dim() != 4 and not return_attn_probs and q_descale is k_descale is v_descale is None:
+        return attend_stacked(None, qkv, options)
     q, k, v = split_qkv(qkv, num_heads_q)
     out, lse = _attend(q, k, v, options, (None, q_descale, k_descale, v_descale), return_attn_probs)
     return (out, lse) if return_attn_probs else out

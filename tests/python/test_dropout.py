@@ -1,13 +1,16 @@
+import contextlib
 import math
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import checks
 import reference
 import tilewise
 from checks import assert_same_bits, random_qkv
+from tilewise import flash_attn
 
 
 def recovered_mask(device, batch, heads, queries, keys=64, **options):
@@ -137,6 +140,24 @@ def test_checkpointing_replays_the_mask(device, reentrant):
     q, k, v = (x.clone().requires_grad_() for x in qkv)
     out = checkpoint(dropped, q, k, v, use_reentrant=reentrant)
     out.backward(grad_out)
+    assert_one_mask({"out": out, "dv": v.grad})
+
+
+@pytest.mark.parametrize("mode_first", [False, True])
+@pytest.mark.parametrize("stacked", [False, True])
+def test_a_checkpoint_can_be_replayed_by_another_route(device, mode_first, stacked):
+    def attend(*qkv):
+        if stacked:
+            return flash_attn.flash_attn_qkvpacked_func(torch.stack(qkv, 2), 0.5)
+        return dropped(*qkv)
+
+    *qkv, grad_out = identity_problem(device)
+    q, k, v = (x.clone().requires_grad_() for x in qkv)
+    contexts = [contextlib.nullcontext(), FlopCounterMode(display=False)]
+    with contexts[mode_first]:
+        out = checkpoint(attend, q, k, v, use_reentrant=False)
+    with contexts[not mode_first]:
+        out.backward(grad_out)
     assert_one_mask({"out": out, "dv": v.grad})
 
 

@@ -265,3 +265,31 @@ def test_a_negative_softcap_or_chunk_is_none():
     assert_same_bits(fa2.flash_attn_func(*qkv, softcap=-1.0), expected)
     actual = fa3.flash_attn_func(*qkv, softcap=-1.0, attention_chunk=-1)
     assert_same_bits(actual, expected)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("parts", [2, 3])
+def test_stacked_inputs_give_what_their_parts_give(device, parts, create_graph):
+    """In one the gradients are written in place. In the other they come from the operator."""
+    q, *_ = qkv = random_qkv(device, shape=(200, 4, 64))
+    offsets = torch.tensor([0, 30, 190], device=device)
+    inputs = [x.requires_grad_() for x in (q, torch.stack(qkv[-parts:], 1))[parts - 2 :]]
+
+    def results(attend, tensors, *sequences):
+        torch.manual_seed(0)
+        with checks.poisoned_allocator():
+            out = attend(*tensors, *sequences, dropout_p=0.3, causal=True)
+            return [out, *torch.autograd.grad(out, inputs, out.detach(), create_graph=create_graph)]
+
+    sequences = (offsets, offsets, 160, 160)
+    unstacked = (*inputs[:-1], *inputs[-1].unbind(1))
+    expected = results(fa2.flash_attn_varlen_func, unstacked, *sequences)
+    if parts == 2:
+        actual = results(fa2.flash_attn_varlen_kvpacked_func, inputs, *sequences)
+    else:
+        actual = results(fa2.flash_attn_varlen_qkvpacked_func, inputs, offsets, 160)
+    assert_same_bits(actual, expected)
+    assert actual[0].grad_fn.name() == "TilewiseStackedAttentionBackward"
+    if create_graph:
+        with pytest.raises(NotImplementedError, match="double backward"):
+            actual[-1].sum().backward()

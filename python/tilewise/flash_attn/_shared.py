@@ -42,10 +42,13 @@ def queries_advance(causal: bool, window: Sequence[int], chunk: int = 0) -> bool
     return causal or window[0] >= 0 or window[1] >= 0 or chunk > 0
 
 
-def unpack(packed: Tensor, name: str, parts: int) -> Sequence[Tensor]:
-    """Split [..., parts, heads, dim]."""
+def check_stacked(packed: Tensor, name: str, parts: int) -> None:
     if packed.dim() < 4 or packed.shape[-3] != parts:
         raise ValueError(f"{name} must be [..., {parts}, heads, dim], but is {list(packed.shape)}.")
+
+
+def unpack(packed: Tensor, name: str, parts: int) -> Sequence[Tensor]:
+    check_stacked(packed, name, parts)
     return packed.unbind(-3)
 
 
@@ -92,7 +95,7 @@ def backward_into(
             if target is not None:
                 target.copy_(gradient)
     else:
-        *targets, delta = LIBRARY.backward_into(tensors, options, (), tuple(given))
+        *targets, delta = LIBRARY.backward(tensors, options, (), given, with_delta=True)
         torch.autograd.graph.increment_version(targets)
 
     tokens, offsets = delta.shape[-1], options.cu_seqlens_q

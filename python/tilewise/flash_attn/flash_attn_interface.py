@@ -20,6 +20,7 @@ from tilewise.flash_attn._shared import (
     queries_advance,
     unpack,
 )
+from tilewise.flash_attn._stacked import attend_stacked
 from tilewise.flash_attn._weights import signed_weights
 from tilewise.torch import _dropout, _serving
 from tilewise.torch._direct import Saved
@@ -61,7 +62,9 @@ def flash_attn_qkvpacked_func(
 ) -> Any:
     """The same, on [batch, tokens, 3, heads, dim]."""
     options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend(unpack(qkv, "qkv", 3), options, return_attn_probs)
+    if return_attn_probs:
+        return _forward(unpack(qkv, "qkv", 3), options, True)[:3]
+    return attend_stacked(None, qkv, options)
 
 
 def flash_attn_kvpacked_func(
@@ -78,7 +81,9 @@ def flash_attn_kvpacked_func(
 ) -> Any:
     """The same, with k and v as [batch, tokens, 2, heads, dim]."""
     options = _options(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend((q, *unpack(kv, "kv", 2)), options, return_attn_probs)
+    if return_attn_probs:
+        return _forward((q, *unpack(kv, "kv", 2)), options, True)[:3]
+    return attend_stacked(q, kv, options)
 
 
 def flash_attn_varlen_func(
@@ -112,10 +117,12 @@ def flash_attn_varlen_func(
         key_offsets,
         key_lengths,
     )
-    if block_table is None:
-        return _attend((q, k, v), options, return_attn_probs, (max_seqlen_q, max_seqlen_k))
     if return_attn_probs:
-        return _forward((q, k, v), options, True, cache=Cache(block_table))[:3]
+        return _forward((q, k, v), options, True, (max_seqlen_q, max_seqlen_k), Cache(block_table))[
+            :3
+        ]
+    if block_table is None:
+        return attend(q, k, v, options, False)[0]
     return _serving.attend(q, k, v, options, Cache(block_table), False)[0]
 
 
@@ -136,7 +143,9 @@ def flash_attn_varlen_qkvpacked_func(
     options = _options(
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, cu_seqlens, cu_seqlens
     )
-    return _attend(unpack(qkv, "qkv", 3), options, return_attn_probs, (max_seqlen, max_seqlen))
+    if return_attn_probs:
+        return _forward(unpack(qkv, "qkv", 3), options, True, (max_seqlen, max_seqlen))[:3]
+    return attend_stacked(None, qkv, options)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -166,8 +175,9 @@ def flash_attn_varlen_kvpacked_func(
         cu_seqlens_q,
         cu_seqlens_k,
     )
-    longest = (max_seqlen_q, max_seqlen_k)
-    return _attend((q, *unpack(kv, "kv", 2)), options, return_attn_probs, longest)
+    if return_attn_probs:
+        return _forward((q, *unpack(kv, "kv", 2)), options, True, (max_seqlen_q, max_seqlen_k))[:3]
+    return attend_stacked(q, kv, options)
 
 
 def flash_attn_with_kvcache(
@@ -372,18 +382,6 @@ def _options(
 
 def _mark_empty_rows(lse: Tensor) -> Tensor:
     return lse.nan_to_num(math.nan, math.inf, math.inf)
-
-
-def _attend(
-    qkv: Sequence[Tensor],
-    options: Options,
-    return_attn_probs: bool,
-    longest: tuple[int, int] | None = None,
-) -> Any:
-    if return_attn_probs:
-        return _forward(qkv, options, True, longest)[:3]
-    q, k, v = qkv
-    return attend(q, k, v, options, False)[0]
 
 
 def _forward(

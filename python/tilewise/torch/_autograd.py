@@ -15,26 +15,27 @@ from tilewise import _core
 from tilewise._options import FIRST_CAPTURED, OPTION_COUNT, Masks, Options
 from tilewise.torch import _dropout, _masked, _operators
 from tilewise.torch._direct import LIBRARY
+from tilewise.torch._dropout import SEED
 from tilewise.torch._operators import GIVEN_COUNT
 
 _SINKS = Options._fields.index("sinks")
 _BIAS = OPTION_COUNT + Masks._fields.index("bias")
 
 
-def dispatch(q: Tensor, k: Tensor, v: Tensor, settings: Sequence[Any]) -> tuple[Tensor, Tensor]:
+def dispatch(
+    q: Tensor, k: Tensor, v: Tensor, settings: tuple[Any, ...], return_lse: bool
+) -> tuple[Tensor, Any]:
     """Return (out, lse) from an operator, which compilers, modes and transforms can see."""
     if q.is_nested:
         raise NotImplementedError(
             "attention: nested tensors are not supported. Pass their values(), with their "
             "offsets() as cu_seqlens_q and cu_seqlens_k."
         )
-    settings = _dropout.with_state(settings, q)
-    forward = _select(_call_forward, _Transformed)
-    if forward is _call_forward and _records_eagerly(q, k, v):
-        forward = _bare_apply(
-            _Transformed
-        )  # An operator's own derivative takes five times as long.
-    out, lse, _ = forward(q, k, v, *settings)
+    if records_eagerly(q, k, v, *settings):
+        learnable = (settings[place] for place in _learnable_places(len(settings)))
+        results = bare_apply(TilewiseDispatched)(settings, return_lse, q, k, v, *learnable)
+        return results if return_lse else (results, None)
+    out, lse, _ = _select(_call_forward, _Transformed)(q, k, v, *_dropout.with_state(settings, q))
     return out, lse
 
 
@@ -58,20 +59,26 @@ def _dispatch_backward(
     return found[:3] + [found.pop(3) if is_wanted else None for is_wanted in wanted]
 
 
+def records_eagerly(*arguments: Any) -> bool:
+    """Whether a call on these needs a gradient, and nothing traces or transforms it."""
+    if is_compiling() or not torch.is_grad_enabled() or torch._C._is_tracing():
+        return False
+    return not _is_transformed() and torch._C._any_requires_grad(*arguments)
+
+
+def _is_transformed() -> bool:
+    in_forward_mode = torch.autograd.forward_ad._current_level >= 0
+    return in_forward_mode or torch._C._are_functorch_transforms_active()
+
+
 def _select(operator: Callable[..., Any], function: type[torch.autograd.Function]) -> Any:
     """torch.func and forward mode do not use an operator's own derivative, but a Function's."""
-    if is_compiling():
-        return operator
-    in_forward_mode = torch.autograd.forward_ad._current_level >= 0
-    transformed = in_forward_mode or torch._C._are_functorch_transforms_active()
-    return function.apply if transformed else operator
+    return function.apply if not is_compiling() and _is_transformed() else operator
 
 
-def _records_eagerly(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """As under selective checkpointing."""
-    if is_compiling() or torch._C._is_tracing() or not torch.is_grad_enabled():
-        return False
-    return q.requires_grad or k.requires_grad or v.requires_grad
+def _learnable_places(count: int) -> list[int]:
+    """Of the sinks, the bias and the captured tensors, among this many settings."""
+    return [place for place in (_SINKS, _BIAS, *range(FIRST_CAPTURED, count)) if place < count]
 
 
 def _call_forward(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> Any:
@@ -87,17 +94,38 @@ def _call_backward(*arguments: Any) -> tuple[Tensor, ...]:
     return tuple(_masked.attention_backward(*given, wanted, *_masked.nest(settings)))
 
 
-def _differentiate(
-    ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, wanted: tuple[bool, ...]
-) -> Sequence[Any]:
-    """From what the binding's `save` has kept."""
+def dispatch_and_save(
+    ctx: Any,
+    inputs: tuple[Any, ...],
+    qkv: Sequence[Tensor],
+    settings: tuple[Any, ...],
+    stacks: bool,
+) -> tuple[Tensor, Tensor]:
+    """It saves just what the binding would, as a checkpoint may be replayed by the other route."""
+    seeded = _dropout.with_state(settings, qkv[0])
+    out, lse, residual = _call_forward(*qkv, *seeded)
+    statistics = (torch.stack((lse, residual)), None) if stacks else (lse, residual)
+    LIBRARY.save(ctx, inputs, (out, *statistics), settings)
+    if ctx.settings[SEED] is None:
+        ctx.settings = _dropout.with_seed(ctx.settings, seeded[SEED])
+    return out, lse
+
+
+def restore(ctx: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The six tensors and the settings that the binding's `save` has kept."""
     q, k, v, out, lse, residual, *arrays = ctx.saved_tensors
     remaining = iter(arrays)
     settings = tuple(next(remaining) if x is ... else x for x in ctx.settings)
+    return (q, k, v, out, lse, ... if residual is None else residual), settings
+
+
+def _differentiate(
+    ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, wanted: tuple[bool, ...]
+) -> Sequence[Any]:
+    saved, settings = restore(ctx)
     if grad_out is None:
-        grad_out = torch.zeros_like(out)
-    given = (q, k, v, out, lse, ... if residual is None else residual, grad_out, grad_lse)
-    return gradients(given, settings, wanted)
+        grad_out = torch.zeros_like(saved[3])
+    return gradients((*saved, grad_out, grad_lse), settings, wanted)
 
 
 class TilewiseAttention(torch.autograd.Function):
@@ -112,13 +140,23 @@ class TilewiseAttention(torch.autograd.Function):
         return EAGER.differentiate(ctx, grad_out, grad_lse)
 
 
-def _bare_apply(function: type[torch.autograd.Function]) -> Any:
+class TilewiseDispatched(TilewiseAttention):
+    """The same, where a mode must see the operator. Its own derivative takes five times as long."""
+
+    @staticmethod
+    def forward(ctx: Any, settings: tuple[Any, ...], return_lse: bool, *inputs: Any) -> Any:
+        out, lse = dispatch_and_save(ctx, inputs, inputs[:3], settings, not return_lse)
+        ctx.set_materialize_grads(False)
+        return (out, lse) if return_lse else out
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Any:
     """Function.apply, without the Python around it that serves torch.func."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 EAGER = _core.Eager(
-    LIBRARY, _bare_apply(TilewiseAttention), _dropout.draw_state, _dispatch_backward
+    LIBRARY, bare_apply(TilewiseAttention), _dropout.draw_eagerly, _dispatch_backward
 )
 
 
@@ -133,7 +171,7 @@ def _differentiate_inputs(
 ) -> tuple[Any, ...]:
     """A gradient or None for each of q, k, v and the settings."""
     count = len(needs) - 3
-    places = [place for place in (_SINKS, _BIAS, *range(FIRST_CAPTURED, count)) if place < count]
+    places = _learnable_places(count)
     results = _differentiate(ctx, grad_out, grad_lse, tuple(needs[3 + place] for place in places))
     found = dict(zip(places, results[3:], strict=True))
     return *results[:3], *(found.get(place) for place in range(count))

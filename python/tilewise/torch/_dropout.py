@@ -12,19 +12,29 @@ from torch.utils.checkpoint import checkpoint
 from tilewise._options import Options
 
 _RATE = Options._fields.index("dropout_p")
-_SEED = Options._fields.index("dropout_seed")
+SEED = Options._fields.index("dropout_seed")
 
 
 def with_state(settings: Any, q: Tensor, draws: bool = True) -> tuple[Any, ...]:
     """Any row that begins with the options, with a tensor for its seed if it has or needs one."""
-    seed = settings[_SEED]
+    seed = settings[SEED]
     if seed is None and draws and settings[_RATE]:
-        seed = draw_state(q)
+        seed = _draw_state(q)
     elif isinstance(seed, (int, torch.SymInt, numbers.Integral)):
         seed = _filled((2,), seed, q)
     elif isinstance(seed, tuple):
         seed = torch.cat([_filled((1,), x, q) for x in seed])
-    return *settings[:_SEED], seed, *settings[_SEED + 1 :]
+    return with_seed(settings, seed)
+
+
+def with_seed(settings: Any, seed: Any) -> tuple[Any, ...]:
+    return *settings[:SEED], seed, *settings[SEED + 1 :]
+
+
+def draw_eagerly(q: Tensor) -> Any:
+    """For a call whose state the binding cannot draw. It is a pair where that needs no wait."""
+    state = _draw_state(q)
+    return tuple(state.tolist()) if q.is_cpu else state
 
 
 def _filled(shape: tuple[int], bits: Any, q: Tensor) -> Tensor:
@@ -32,7 +42,7 @@ def _filled(shape: tuple[int], bits: Any, q: Tensor) -> Tensor:
     return torch.full(shape, signed, dtype=torch.int64, device=q.device)
 
 
-def draw_state(q: Tensor) -> Tensor:
+def _draw_state(q: Tensor) -> Tensor:
     if is_dynamo_compiling() and compiler_config.activation_memory_budget < 1:
         # The compiler may then draw again in the backward. Only a checkpoint's draws are replayed,
         # and only if they are not randint, which Inductor replaces with a draw of its own.

@@ -82,7 +82,7 @@ def _fake_forward(q: Tensor, _k: Tensor, v: Tensor, *options: Any) -> tuple[Tens
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     given, options = arguments[:GIVEN_COUNT], arguments[GIVEN_COUNT:]
-    *gradients, grad_sinks, delta = LIBRARY.backward_into(given, options, (True,), (None,) * 3)
+    *gradients, grad_sinks, delta = LIBRARY.backward(given, options, (True,), with_delta=True)
     return *gradients, delta.new_empty(0) if grad_sinks is None else grad_sinks, delta
 
 

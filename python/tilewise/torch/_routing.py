@@ -28,7 +28,7 @@ def attend(
             masks = _with_ordered_gradients(masks, q, k, options.heads_first)
         settings = settings_of(options, masks)
     results = None if is_compiling() else EAGER.attend((q, k, v), settings, return_lse, None)
-    return _autograd.dispatch(q, k, v, settings) if results is None else results
+    return _autograd.dispatch(q, k, v, settings, return_lse) if results is None else results
 
 
 def refuse_lost_gradients(options: Options) -> None:
