@@ -9,7 +9,11 @@
 namespace tilewise::python {
 namespace {
 
-constexpr std::size_t kSavedCount = 6;
+constexpr std::size_t kSavedCount = 6;  // q, k, v, out, lse and its residual.
+
+// Places among the inputs of `apply`.
+constexpr int kQInput = 2;
+constexpr int kSinksInput = 5;
 
 using Row = std::vector<PyObject*>;
 
@@ -71,12 +75,13 @@ nb::tuple Eager::differentiate(nb::handle context, nb::object grad_out, nb::hand
   const nb::tuple given = nb::make_tuple(saved[0], saved[1], saved[2], saved[3], saved[4], residual,
                                          grad_out, grad_lse);
   const auto needs = nb::cast<nb::tuple>(context.attr("needs_input_grad"));
-  const auto wanted = nb::steal<nb::tuple>(PyTuple_GetSlice(needs.ptr(), 5, PY_SSIZE_T_MAX));
+  const auto wanted =
+      nb::steal<nb::tuple>(PyTuple_GetSlice(needs.ptr(), kSinksInput, PY_SSIZE_T_MAX));
   const nb::list gradients = torch_.route({given, settings}) == Route::kDirect
                                  ? backward(torch_, given, settings, wanted)
                                  : nb::cast<nb::list>(dispatch_backward_(given, settings, wanted));
   return mapped(needs, [&](std::size_t place, nb::handle /*need*/) -> nb::object {
-    return place < 2 ? nb::none() : nb::object(gradients[place - 2]);
+    return place < kQInput ? nb::none() : nb::object(gradients[place - kQInput]);
   });
 }
 

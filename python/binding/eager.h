@@ -1,5 +1,5 @@
-// Calls on plain PyTorch tensors, which need no dispatcher. A small one is all host time, and in
-// Python these few steps would be a third of it. arguments.h explains `settings` and `cache`.
+// Calls on plain PyTorch tensors, which need no dispatcher. A small one is all host time, so
+// these few steps are not left to Python. arguments.h explains `settings` and `cache`.
 #pragma once
 
 #include <nanobind/nanobind.h>

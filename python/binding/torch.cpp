@@ -32,6 +32,7 @@ Torch::Torch(nb::handle torch)
       tensor_type_(torch.attr("Tensor")),
       parameter_type_(torch.attr("nn").attr("Parameter")),
       forward_ad_(torch.attr("autograd").attr("forward_ad")),
+      matmul_settings_(torch.attr("backends").attr("cuda").attr("matmul")),
       allocators_(core_.attr("_dynamo").attr("guards")),
       is_grad_enabled_(torch.attr("is_grad_enabled")),
       dispatch_modes_(core_.attr("_len_torch_dispatch_stack")),
@@ -66,8 +67,7 @@ void* Torch::current_stream(Device device) const {
 
 // PyTorch's older switches show in this one too.
 bool Torch::allows_tf32() const {
-  const nb::object matmul = torch_.attr("backends").attr("cuda").attr("matmul");
-  return nb::getattr(matmul, "fp32_precision").equal(nb::str("tf32"));
+  return nb::getattr(matmul_settings_, "fp32_precision").equal(nb::str("tf32"));
 }
 
 nb::object Torch::empty(const Array& like, Shape shape, DType dtype) const {

@@ -38,7 +38,8 @@ class Torch final : public Library {
   bool is_plain_memory(nb::handle tensor) const;
   bool is_intercepted() const;
 
-  nb::object torch_, core_, cuda_, tensor_type_, parameter_type_, forward_ad_, allocators_;
+  nb::object torch_, core_, cuda_, tensor_type_, parameter_type_, forward_ad_;
+  nb::object matmul_settings_, allocators_;
   nb::object is_grad_enabled_, dispatch_modes_, has_transforms_, is_jit_tracing_, is_neg_;
   std::array<nb::object, static_cast<int>(DType::kBool) + 1> dtypes_;
   const ExchangeApi& exchange_;

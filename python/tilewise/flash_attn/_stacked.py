@@ -1,7 +1,7 @@
 """Attention on q, k and v, or on k and v, that are stacked as [..., parts, heads, dim].
 
-Autograd would stack their gradients with a copy, which for short sequences takes half as long as
-the backward itself. Here the kernels write them in place.
+Autograd would stack their gradients with a copy, which at 512 tokens takes half as long as the
+backward itself. Here the kernels write them in place.
 """
 
 from typing import Any
