@@ -108,14 +108,16 @@ int team_width(int units, int multiprocessors) {
   return width;
 }
 
-void share_whole_batch(ShareRule& rule, const Problem& problem, int units, int rows) {
+void share_whole_batch(ShareRule& rule, const Problem& problem, int units, int rows, bool latent) {
   const int multiprocessors = usable_multiprocessors(problem);
   const int width = team_width(units, multiprocessors);
   rule.width = Divisor::of(width);
   rule.shares = Divisor::of(multiprocessors / width);
   rule.least_blocks = rows > 4 ? 2 : 1;  // With more rows, a merge takes longer than a block.
-  const bool many_pieces = i64{problem.batch} * units >= 2 * multiprocessors;
-  rule.idle_blocks = many_pieces ? 1 : 0;
+  // The latent kernel's queries and outputs are as large as several of its blocks.
+  const i64 pieces = i64{problem.batch} * units;
+  if (pieces >= (latent ? 1 : 2) * multiprocessors) rule.idle_blocks = latent ? 4 : 1;
+  rule.merge_blocks = latent ? 12 : 0;
 }
 
 // For a pool of one sequence. A small batch needs many thread blocks for each, but in a large one
@@ -156,7 +158,7 @@ DecodeSpec decode_spec(DecodeSpec spec, int rows, int shared_bytes) {
 
   // The memory is fastest when it is asked for just enough. Pages and more rows need more slack.
   spec.query_stages = 2;
-  spec.stages = spec.paged || spec.float8 || spec.row_warps > 1 ? 4 : 2;
+  spec.stages = spec.paged || spec.float8 || spec.row_warps > 1 ? 4 : 3;
   while (spec.needed_bytes() > lesser(kRoomySharedBytes, shared_bytes) && spec.stages > 2)
     --spec.stages;
   if (spec.needed_bytes() > shared_bytes) spec.query_stages = 1;
@@ -217,7 +219,7 @@ DecodePlan::DecodePlan(const Problem& problem, const View& q, const Output& out,
     share_each_sequence(p.rule, problem, tiles * problem.key_heads, spec_.tile_rows() * row_floats,
                         rounds * ceil_div(greater(problem.keys.tokens, 1), spec_.block_keys));
   } else {
-    share_whole_batch(p.rule, problem, tiles * problem.key_heads, rows);
+    share_whole_batch(p.rule, problem, tiles * problem.key_heads, rows, spec_.latent);
   }
   if (p.rule.shares.value == 1) return;
   p.handover.part_floats =

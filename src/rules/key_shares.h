@@ -88,6 +88,7 @@ struct ShareRule {
   bool pool_each = false;
   int least_blocks = 1;  // In a share.
   int idle_blocks = 0;   // Added to each round, for the time that its start and end take.
+  int merge_blocks = 0;  // The time that shares lose by merging with their neighbours.
   Divisor group_size = {};
   Divisor width = {};
   Divisor shares = {};
@@ -115,7 +116,14 @@ struct ShareRule {
     constexpr i64 kShort = 1 << 30;
     const i64 even = total < kShort ? shares.quotient(static_cast<int>(total) + shares.value - 1)
                                     : ceil_div<i64>(total, shares.value);
-    const i64 size = greater<i64>(even, least_blocks);
+    i64 size = greater<i64>(even, least_blocks);
+    // If the sequences are alike, slightly larger shares may hold whole ones.
+    if (merge_blocks > 0 && 0 < total && total < kShort) {
+      const int each = quotient(static_cast<int>(total), batch);
+      const bool alike = each * batch == total;
+      const int whole = alike ? round_up(static_cast<int>(size), each) : 0;
+      if (alike && whole <= size + merge_blocks) size = whole;
+    }
     return {seat.share * size, lesser((seat.share + 1) * size, total), size, seat.pool.begin, 0};
   }
 

@@ -23,6 +23,7 @@ struct Batch {
   int shares = 1;
   int least_blocks = 1;
   int idle_blocks = 0;
+  int merge_blocks = 0;
   bool pool_each = false;
   int most_queries = kMaxTokens;
   MaskRule mask = {};
@@ -34,6 +35,7 @@ struct Batch {
             .pool_each = pool_each,
             .least_blocks = least_blocks,
             .idle_blocks = idle_blocks,
+            .merge_blocks = merge_blocks,
             .group_size = Divisor::of(group_size),
             .width = Divisor::of(width),
             .shares = Divisor::of(shares),
@@ -145,6 +147,7 @@ Batch random_batch(std::mt19937& random) {
               .shares = pick(1, 40),
               .least_blocks = pick(1, 3),
               .idle_blocks = pick(0, 2),
+              .merge_blocks = pick(0, 1) * pick(1, 20),
               .pool_each = pick(0, 1) == 0,
               .most_queries = pick(2, 8)};
   for (int i = pick(1, 6); i > 0; --i) {
@@ -216,6 +219,22 @@ TEST(KeyShares, AreEvenWhateverTheLengths) {
     for (const Piece& piece : pieces) blocks += piece.blocks;
     EXPECT_LE(blocks, even);
   }
+}
+
+TEST(KeyShares, HoldWholeSequencesWhereThatIsQuicker) {
+  const auto cut_pieces = [](int merge_blocks) {
+    const Batch batch{.queries = std::vector(8, 1),
+                      .keys = std::vector(8, 10 * kBlockKeys),
+                      .shares = 5,
+                      .merge_blocks = merge_blocks};
+    int count = 0;
+    for (const std::vector<Piece>& pieces : plan_of(batch.rule())) {
+      for (const Piece& piece : pieces) count += piece.blocks < 10 ? 1 : 0;
+    }
+    return count;
+  };
+  EXPECT_EQ(cut_pieces(3), 8);  // An even share has 16 blocks, and two sequences have 20.
+  EXPECT_EQ(cut_pieces(4), 0);
 }
 
 TEST(KeyShares, OfOwnPoolsIgnoreBatchMates) {

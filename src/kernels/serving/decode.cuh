@@ -63,7 +63,7 @@ class Decode {
         if (first_key + key >= end) break;
         Fragment<kStepKeys> s = scores(block, key);
         hooks.apply(s, first_key + key, hooks.hides_any(first_key + key, kStepKeys));
-        const auto weights = weigh(softmax, s, first_key + step == begin,
+        const auto weights = weigh(softmax, s, softmax.quick_limits(), first_key + step == begin,
                                    [&](PerRow<float> factor) { o.scale_rows(factor); });
         add_values<kProductType, kSpec.float8>(o, weights, block.v, key, first_column());
       }
@@ -197,7 +197,8 @@ __global__ void __launch_bounds__(kSpec.threads(), 1)
   static_assert(sizeof(DecodeShared<kSpec>) <= kSpec.needed_bytes());
   extern __shared__ __align__(1024) unsigned char memory[];
   auto& shared = *reinterpret_cast<DecodeShared<kSpec>*>(memory);
-  if (threadIdx.x == 0) shared.init();
+  if (threadIdx.x == kRoleThreads) shared.init();
+  if (threadIdx.x < kRoleThreads && guesses<kSpec>(p.rule)) shared.guess.copy(p.rule);
   __syncthreads();
   if (warp_any(threadIdx.x < kRoleThreads)) {
     load_share(p, shared);

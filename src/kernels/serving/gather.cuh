@@ -16,16 +16,17 @@ class Gather {
  public:
   TILEWISE_DEVICE explicit Gather(const DecodeParameters& p) : p_(p) {}
 
-  // The block of keys and values from `first_key` on, into the tiles that `wait()` returns.
+  // One of the piece's blocks of keys and values, into the tiles that `wait()` returns. They must
+  // be asked for in order.
   template <class Wait>
-  TILEWISE_DEVICE void block(const Piece& piece, int first_key, Wait wait) {
-    // Each lane looks up one of the rows that its warp copies.
+  TILEWISE_DEVICE void block(const Piece& piece, u32 index, Wait wait) {
+    // Each lane looks up one of the rows that its warp copies, from this block or one soon after.
     const int lane = thread_ % kWarpThreads;
-    const int first_row = thread_ / kWarpThreads * 4;
-    const Slot found =
-        kSpec.paged
-            ? look_up(piece, first_key + first_row + lane / 4 % kPasses * kPassRows + lane % 4)
-            : Slot{};
+    const int first_key = piece.span.begin + index * kSpec.block_keys;
+    if (kSpec.paged && index % kBlocksLookedUp == 0)
+      found_ =
+          look_up(piece, first_key + thread_ / kWarpThreads * 4 + lane / 4 * kPassRows + lane % 4);
+    const int first_finder = index % kBlocksLookedUp * 4 * kPasses + lane / 8;
     const int entry = kSpec.paged ? 0 : piece.entry;
     const Cached* const k = own_chunk(p_.k.row<Cached>(entry, 0, piece.key_head), p_.k);
     const Cached* const v = own_chunk(p_.v.row<Cached>(entry, 0, piece.key_head), p_.v);
@@ -37,8 +38,8 @@ class Gather {
     unrolled<kPasses>([&](int pass) {
       Slot slot{0, first_token + row(pass)};
       if constexpr (kSpec.paged) {
-        slot = {__shfl_sync(ptx::kWholeWarp, found.entry, 4 * pass + lane / 8),
-                __shfl_sync(ptx::kWholeWarp, found.token, 4 * pass + lane / 8)};
+        slot = {__shfl_sync(ptx::kWholeWarp, found_.entry, first_finder + 4 * pass),
+                __shfl_sync(ptx::kWholeWarp, found_.token, first_finder + 4 * pass)};
       }
       const bool wanted = kSpec.paged ? slot.entry != kNoPage : row(pass) < rows;
       copy_row(tiles.k, pass, at(k, p_.k, slot), p_.k, p_.head_dim, wanted, keep);
@@ -101,6 +102,7 @@ class Gather {
   static constexpr int kPassRows = kThreads / 8;
 
   static constexpr int kPasses = kSpec.block_keys / kPassRows;
+  static constexpr int kBlocksLookedUp = kWarpThreads / (4 * kPasses);
   static constexpr int kNoPage = -1;
   using Cached = Either<kSpec.float8, unsigned char, u16>;
 
@@ -162,6 +164,7 @@ class Gather {
 
   const DecodeParameters& p_;
   const u32 thread_ = threadIdx.x % kThreads;
+  Slot found_;
 };
 
 }  // namespace tilewise::serving

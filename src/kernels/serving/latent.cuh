@@ -2,9 +2,9 @@
 //
 // With 64 rows there is as much arithmetic as the tensor cores can do while a block arrives, and
 // the queries and the output together fill the registers. So the warpgroups specialise. The scorer
-// holds QV in registers, which leaves shared memory to the blocks, and turns each block into
-// weights. Two summers hold half of O's columns each. The scorer lets them start on one block as it
-// ends the next one's scores, so that their products run beside its softmax.
+// holds most of QV in registers, which leaves shared memory to the blocks, and turns each block
+// into weights. Two summers hold half of O's columns each. The scorer lets them start on one block
+// as it ends the next one's scores, so that their products run beside its softmax.
 #pragma once
 
 #include "kernels/hopper/products.cuh"
@@ -48,11 +48,12 @@ class Scorer {
         const bool must_wait = key + kKeys < end && warp_any(!loaded_.is_full());
         float2& factor = shared_.factors[weighed_.stage()][thread_in_group() / 4];
         factor = {1, 1};
+        const PerRow<float> limits = softmax.quick_limits();
 
         hopper::wait_for<0>(s);
         hooks.apply(s, key, masked);
-        leave_weights(
-            weigh(softmax, s, /*first=*/false, [&](PerRow<float> by) { factor = {by[0], by[1]}; }));
+        leave_weights(weigh(softmax, s, limits, /*first=*/false,
+                            [&](PerRow<float> by) { factor = {by[0], by[1]}; }));
         if (must_wait) loaded_.wait();
         ptx::publish_shared_to_async();
       } while ((key += kKeys) < end);
@@ -66,8 +67,11 @@ class Scorer {
  private:
   static constexpr DType kType = kSpec.variant.dtype;
   static constexpr int kKeys = kSpec.block_keys;
-  static constexpr int kHeldColumns = kSpec.variant.value_dim - kPanelColumns;
-  static constexpr int kLeadSteps = 4;  // The summers take about this long to wake.
+  static constexpr int kKeptColumns = kSpec.kLatentKeptColumns;
+  static constexpr int kHeldColumns = kSpec.variant.value_dim - kKeptColumns;
+  static constexpr int kLeadSteps = 7;  // The summers take about this long to wake.
+
+  static_assert(kLeadSteps < kHeldColumns / 16);
 
   // They come as two blocks. The second is passed on with the first scores.
   TILEWISE_DEVICE void take_queries() {
@@ -76,15 +80,17 @@ class Scorer {
     auto* const second = &loaded_.wait();
     loaded_.advance();
     auto& own = *(first_row() < kKeys ? first : second);
-    const auto keep = [&](PanelRow* from, Tile<kSlabRows, kPanelColumns>& to) {
+    const auto keep = [&](PanelRow* from, PanelRow* to) {
       const auto* const chunks = from[first_row() % kKeys].chunks;
       unrolled<4>([&](int i) {
-        to.rows[0][first_row() + 4 * i + ptx::lane() / 8].chunks[ptx::lane() % 8] =
+        to[first_row() + 4 * i + ptx::lane() / 8].chunks[ptx::lane() % 8] =
             chunks[i * kWarpThreads + ptx::lane()];
       });
     };
-    keep(own.k.rows[0], shared_.q);
-    keep(own.v.rows[panels(kHeldColumns)], shared_.last_of_qv);
+    keep(own.k.rows[0], shared_.q.rows[0]);
+    unrolled<panels(kKeptColumns)>([&](int panel) {
+      keep(own.v.rows[panels(kHeldColumns) + panel], shared_.last_of_qv.rows[panel]);
+    });
     own.v.read(qv_, first_row() % kKeys);
     ptx::publish_shared_to_async();
     ptx::named_wait<kWarpgroupThreads>(kScorers);
@@ -106,8 +112,11 @@ class Scorer {
     };
     ptx::wgmma_begin();
     add_panel(&shared_.q, ptx::Descriptor::of(&block.k, 0), /*accumulate=*/false);
-    add_panel(&shared_.last_of_qv, v + panels(kHeldColumns) * block.v.kPanelBytes,
-              /*accumulate=*/true);
+    unrolled<panels(kKeptColumns)>([&](int panel) {
+      add_panel(shared_.last_of_qv.rows[panel],
+                v + (panels(kHeldColumns) + panel) * block.v.kPanelBytes,
+                /*accumulate=*/true);
+    });
     unrolled<kHeldColumns / 16>([&](int step) {
       if (step == kHeldColumns / 16 - 1 - kLeadSteps) weighed_.publish();
       Product::template run<kType, false>(s.registers, qv_.sixteen_columns(step),
@@ -117,9 +126,10 @@ class Scorer {
   }
 
   TILEWISE_DEVICE void leave_weights(const NarrowFragment<kKeys>& weights) {
+    const WarpRows own{&shared_.weights.rows[0][first_row()], ptx::lane()};
     unrolled<kKeys / 16>([&](int i) {
       const u32 step = weighed_.stage() * (kKeys / 16) + i;
-      ptx::store_matrices(shared_.weights.warp_rows(step / 4, first_row()).matrix_row(step % 4),
+      ptx::store_matrices(own.matrix_row(step % 4) + step / 4 * shared_.weights.kPanelBytes,
                           weights.sixteen_columns(i));
     });
   }
@@ -294,11 +304,11 @@ __global__ void __launch_bounds__(kSpec.threads(), 1)
   const int warp = ptx::uniform(threadIdx.x / kWarpThreads);
   if (warp < 4) {
     find_share(p, shared);
-    ptx::shrink_registers<32>();
+    ptx::shrink_registers<40>();
     if (warp < kLister) load_pieces(p, shared);
     if (warp == kLister) list_pieces(p, shared);
   } else if (warp < 8) {
-    ptx::grow_registers<160>();
+    ptx::grow_registers<152>();
     Scorer<kSpec>(p, shared).run();
   } else {
     ptx::grow_registers<160>();

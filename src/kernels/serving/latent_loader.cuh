@@ -41,9 +41,10 @@ struct LatentShared {
   };
 
   Stage stages[kSpec.stages];
-  Tile<kSlabRows, kPanelColumns> q, last_of_qv;   // What the scorer has no registers for.
-  Tile<kSlabRows, kSpec.stages * kKeys> weights;  // P, with columns for each stage.
-  float2 factors[kSpec.stages][kSlabRows / 2];    // For the output so far: each quad's two rows.
+  Tile<kSlabRows, kPanelColumns> q;
+  Tile<kSlabRows, kSpec.kLatentKeptColumns> last_of_qv;  // What the scorer has no registers for.
+  Tile<kSlabRows, kSpec.stages * kKeys> weights;         // P, with columns for each stage.
+  float2 factors[kSpec.stages][kSlabRows / 2];  // For the output so far: each quad's two rows.
   Ending endings[2];
   Child children[kMostChildren];  // Only a share's last piece has any.
   Assignment assignment;
@@ -117,7 +118,7 @@ TILEWISE_DEVICE void load_pieces(const DecodeParameters& p, LatentShared<kSpec>&
     }
 #pragma unroll 1
     for (int block = 0; block < piece.blocks; ++block) {
-      gather.block(piece, piece.span.begin + block * kSpec.block_keys, free_stage);
+      gather.block(piece, block, free_stage);
       gather.publish(loaded);
     }
   });

@@ -72,8 +72,7 @@ TILEWISE_DEVICE void load_share(const DecodeParameters& p, DecodeShared<kSpec>& 
     announce(piece);
 #pragma unroll 1
     for (int block = 0; block < piece.blocks; ++block) {
-      gather.block(piece, piece.span.begin + block * kSpec.block_keys,
-                   [&]() -> auto& { return blocks.wait_until_empty().block; });
+      gather.block(piece, block, [&]() -> auto& { return blocks.wait_until_empty().block; });
       gather.publish(blocks);
       if (block > 0) continue;
       auto& tiles = queries.wait_until_empty();

@@ -23,6 +23,7 @@ struct DecodeSpec {
   int query_stages = 2;
 
   static constexpr int kWarps = 4;
+  static constexpr int kLatentKeptColumns = 2 * kPanelColumns;  // Of qv, in shared memory.
 
   constexpr int threads() const { return (latent ? 4 : 2) * kWarpgroupThreads; }
   constexpr DType product_type() const { return float8 ? DType::kFloat16 : variant.dtype; }
@@ -46,7 +47,8 @@ struct DecodeSpec {
   constexpr int record_bytes() const { return (row_warps == 1 ? 3 : 7) * 1024; }
   constexpr int needed_bytes() const {
     if (!latent) return stages * stage_bytes() + query_stages * query_bytes() + record_bytes();
-    const int held_bytes = kSlabRows * row_bytes(2 * kPanelColumns + stages * block_keys);
+    const int held_bytes =
+        kSlabRows * row_bytes(kPanelColumns + kLatentKeptColumns + stages * block_keys);
     return stages * block_keys * key_bytes() + held_bytes + record_bytes();
   }
   // Over half, since two thread blocks on one multiprocessor would both end late.

@@ -50,25 +50,30 @@ struct HandedQuad {
   }
 
   // The children's places follow this one, `apart` floats from each other.
+  template <int kMost = Part::kRadix - 1>
   TILEWISE_DEVICE QuadPartial merge_children(const QuadPartial& own, i64 apart,
                                              int children) const {
-    QuadPartial parts[Part::kRadix] = {own};
+    if constexpr (kMost > kFewChildren) {
+      if (children <= kFewChildren) return merge_children<kFewChildren>(own, apart, children);
+    }
+    QuadPartial parts[kMost + 1] = {own};
     for (bool blank = true; blank;) {
       HandedQuad child = *this;
-      unrolled<Part::kRadix - 1>([&](int i) {
+      unrolled<kMost>([&](int i) {
         child = {child.output + apart, child.denominator + apart};
         ptx::load_relaxed_if(i < children, parts[i + 1].output, child.output);
         ptx::load_relaxed_if(i < children, parts[i + 1].denominator.max,
                              parts[i + 1].denominator.sum, child.denominator);
       });
       blank = false;
-      unrolled<Part::kRadix - 1>([&](int i) { blank |= is_blank(parts[i + 1]); });
+      unrolled<kMost>([&](int i) { blank |= is_blank(parts[i + 1]); });
     }
     return merged(parts);
   }
 
  private:
   static constexpr u32 kBlank = ~0u;
+  static constexpr int kFewChildren = 4;  // Absent children take time too.
 
   static TILEWISE_DEVICE bool is_blank(const QuadPartial& x) {
     const auto larger = [](float a, float b) {

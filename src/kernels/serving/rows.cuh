@@ -80,12 +80,12 @@ TILEWISE_DEVICE OnlineSoftmax<kType> empty_softmax(const DecodeParameters& p) {
 // Turns scores into weights. If the warp must raise its reference, `rescale(factor)` is called.
 template <DType kType, int kColumns, class Rescale>
 TILEWISE_DEVICE NarrowFragment<kColumns> weigh(OnlineSoftmax<kType>& softmax, Fragment<kColumns> s,
-                                               bool first, Rescale rescale) {
+                                               PerRow<float> limits, bool first, Rescale rescale) {
   if (!first) {
     Fragment<kColumns> quick = s;
     softmax.template try_quickly<0, kColumns>(quick, softmax.quick_exponent());
     const NarrowFragment<kColumns> weights = quick.template narrow<kType>();
-    if (!warp_any(!softmax.quick_is_good(softmax.quick_limits()))) [[likely]] {
+    if (!warp_any(!softmax.quick_is_good(limits))) [[likely]] {
       softmax.accept_quick();
       return weights;
     }

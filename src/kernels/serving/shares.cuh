@@ -86,10 +86,12 @@ class GuessedLengths {
  public:
   static constexpr int kMost = 2 * kRoleThreads;
 
-  TILEWISE_DEVICE Indices copy(const ShareRule& rule) {
+  // The block must meet before the copy is used.
+  TILEWISE_DEVICE void copy(const ShareRule& rule) {
     for_own(rule, [&](int sequence, int length) { lengths_[sequence] = length; });
-    ptx::named_wait<kRoleThreads>(kPlanners);
-    return {rule.keys.lengths ? lengths_ : nullptr, 1};
+  }
+  TILEWISE_DEVICE Indices in_place_of(const Indices& lengths) const {
+    return {lengths ? lengths_ : nullptr, 1};
   }
 
   TILEWISE_DEVICE bool hold(const ShareRule& rule, bool wrong) const {
@@ -111,14 +113,19 @@ class GuessedLengths {
   int lengths_[kMost];
 };
 
+template <DecodeSpec kSpec>
+constexpr bool guesses(const ShareRule& rule) {
+  return kSpec.plain && rule.batch <= GuessedLengths::kMost && !rule.pool_each;
+}
+
 // Calls `visit(piece)` for each of the block's pieces, once the kernel before has ended.
 // `foresee(piece)` may be called sooner, with what is likely to be the first.
 template <DecodeSpec kSpec, class Foresee, class Visit>
 TILEWISE_DEVICE void plan_share(const DecodeParameters& p, ShareFinder<kSpec>& finder,
                                 GuessedLengths& guess, Foresee foresee, Visit visit) {
   ShareRule rule = known<kSpec>(p.rule);
-  bool guessing = kSpec.plain && rule.batch <= GuessedLengths::kMost && !rule.pool_each;
-  if (guessing) rule.keys.lengths = guess.copy(p.rule);
+  bool guessing = guesses<kSpec>(rule);
+  if (guessing) rule.keys.lengths = guess.in_place_of(rule.keys.lengths);
   for (;; rule = known<kSpec>(p.rule)) {
     if (!guessing) {
       ptx::wait_for_previous_kernel();
