@@ -95,8 +95,7 @@ class Forward {
       const int row = stream_.row_in_tile() % kSlabRows + f * kWarpRows;
       PerRow<RowPartial> total = softmax_[f].denominators();
       if (kSpec.in_parts && warp_any(slab.part.count > 1) &&
-          !merge_parts(o_[f], total, p_.parts, (slab.place * kSlabRows + row) / kWarpRows,
-                       slab.part)) {
+          merge_parts(o_[f], total, p_.parts, slab, row) == kNoRow) {
         return;
       }
       store<kVariant.dtype>(o_[f], results.finish_statistics<Softmax>(p_, total, row),

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/common/softmax.cuh"
+#include "rules/query_tile.h"
 
 namespace tilewise {
 
@@ -25,10 +26,16 @@ TILEWISE_DEVICE bool arrives_last(u64* counter, int count) {
   return warp_any(raised == kMark + count);
 }
 
-// For the 16 rows numbered `rows`. Returns whether `o` and `total` are now those of all the parts.
+// It lies past the end of every sequence, so nothing is stored there.
+constexpr int kNoRow = kMaxTokens;
+
+// For the slab's 16 rows from `first_row` on. Returns that row if `o` and `total` are now those of
+// all the parts, and kNoRow if another part will have them.
 template <int kColumns>
-TILEWISE_DEVICE bool merge_parts(Fragment<kColumns>& o, PerRow<RowPartial>& total,
-                                 const RowParts& memory, int rows, TileCut::Part part) {
+TILEWISE_DEVICE int merge_parts(Fragment<kColumns>& o, PerRow<RowPartial>& total,
+                                const RowParts& memory, const QuerySlab& slab, int first_row) {
+  const TileCut::Part part = slab.part;
+  const int rows = quotient(slab.place * kSlabRows + first_row, kWarpRows);
   struct Record {
     StoredFragment<kColumns> o;
     float4 totals[kWarpThreads];
@@ -40,7 +47,7 @@ TILEWISE_DEVICE bool merge_parts(Fragment<kColumns>& o, PerRow<RowPartial>& tota
       [&](int i) { __stcg(&records[part.index].o.vectors[i][lane], o.vector(i)); });
   __stcg(&records[part.index].totals[lane],
          {total[0].max, total[0].sum, total[1].max, total[1].sum});
-  if (!arrives_last(memory.arrivals + rows, part.count)) return false;
+  if (!arrives_last(memory.arrivals + rows, part.count)) return kNoRow;
 
   total = {};
   o = {};
@@ -56,7 +63,7 @@ TILEWISE_DEVICE bool merge_parts(Fragment<kColumns>& o, PerRow<RowPartial>& tota
       x = fmaf(x, factors[at.row()].own, elements[at.index % 4] * factors[at.row()].other);
     });
   }
-  return true;
+  return first_row;
 }
 
 }  // namespace tilewise

@@ -60,15 +60,7 @@ class OnlineSoftmax {
 
   template <int kColumns>
   TILEWISE_DEVICE Tracked track(Fragment<kColumns>& s) {
-    Tracked result{.settled = true};
-    for_both_rows([&](int r) {
-      const float raised = fmaxf(reference_[r], row_max(s, r));
-      result.factor[r] = ptx::Math::exp(reference_[r] - finite(raised));
-      // Scores that climb are likely to go on climbing.
-      if (raised > reference_[r] + kSteepRise && reference_[r] > -ptx::kInfinity)
-        result.settled = false;
-      reference_[r] = raised;
-    });
+    Tracked result = raise_reference(s);
     PerRow<float> block_sum;
     exponentiate<0, kColumns>(s, exact_exponent(s), block_sum);
     for_both_rows([&](int r) { sum_[r] = fmaf(sum_[r], result.factor[r], block_sum[r]); });
@@ -125,13 +117,8 @@ class OnlineSoftmax {
 
   template <int kColumns, int kOutputs>
   TILEWISE_DEVICE Exponent raise(Fragment<kColumns>& s, Fragment<kOutputs>& output) {
-    PerRow<float> factor;
-    for_both_rows([&](int r) {
-      const float raised = fmaxf(reference_[r], row_max(s, r));
-      factor[r] = ptx::Math::exp(reference_[r] - finite(raised));
-      reference_[r] = raised;
-      sum_[r] *= factor[r];
-    });
+    const PerRow<float> factor = raise_reference(s).factor;
+    for_both_rows([&](int r) { sum_[r] *= factor[r]; });
     output.scale_rows(factor);
     return exact_exponent(s);
   }
@@ -155,6 +142,20 @@ class OnlineSoftmax {
   static constexpr float kDominance = kType == DType::kBFloat16 ? 1 << 8 : 1 << 11;  // 1 / rounding
   static constexpr float kLargestOrdinaryScore = largest_ordinary_score(kType);
   static constexpr float kSteepRise = 8;
+
+  template <int kColumns>
+  TILEWISE_DEVICE Tracked raise_reference(const Fragment<kColumns>& s) {
+    Tracked result{.settled = true};
+    for_both_rows([&](int r) {
+      const float raised = fmaxf(reference_[r], row_max(s, r));
+      result.factor[r] = ptx::Math::exp(reference_[r] - finite(raised));
+      // Scores that climb are likely to go on climbing.
+      if (raised > reference_[r] + kSteepRise && reference_[r] > -ptx::kInfinity)
+        result.settled = false;
+      reference_[r] = raised;
+    });
+    return result;
+  }
 
   // False for huge scores, and for a row that has seen nothing yet.
   TILEWISE_DEVICE bool ordinary() const {

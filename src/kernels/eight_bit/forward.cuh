@@ -205,11 +205,8 @@ class Forward {
     const QuerySlab& slab = tile.slabs[self_.group];
     PerRow<RowPartial> total = sums_.denominators();
     int first_row = ptx::uniform(self_.first_row());  // Or sums with it are hoisted.
-    if (kSpec.tiles.in_parts && warp_any(slab.part.count > 1)) {
-      const int rows = slab.place * hopper::kWarpgroupWarps + self_.warp;
-      if (!merge_parts(sums_.output, total, p_.parts, rows, slab.part))
-        first_row = kMaxTokens;  // No result.
-    }
+    if (kSpec.tiles.in_parts && warp_any(slab.part.count > 1))
+      first_row = merge_parts(sums_.output, total, p_.parts, slab, first_row);
     PerRow<float> normalizer =
         notes.template finish_statistics<RunningSums<kValueDim>>(p_, total, first_row);
     if constexpr (!kSpec.quantized) for_both_rows([&](int r) { normalizer[r] *= notes.v_descale; });

@@ -190,8 +190,7 @@ class Forward {
     int first_row = self_.first_row();
     if (kSpec.in_parts && warp_any(slab.part.count > 1)) {
       wait_for<0>(o_, weights_);
-      const int rows = slab.place * kWarpgroupWarps + self_.warp;
-      if (!merge_parts(o_, total, p_.parts, rows, slab.part)) first_row = kMaxTokens;  // No result.
+      first_row = merge_parts(o_, total, p_.parts, slab, first_row);
     }
     const PerRow<float> normalizer =
         notes.template finish_statistics<Softmax>(p_, total, first_row);
