@@ -3,6 +3,7 @@
 #include "cuda/pass.h"
 #include "cuda/score_gradients.h"
 #include "cuda/unbuilt.h"
+#include "cuda/workload.h"
 #include "kernels/ampere/sizes.h"
 
 namespace tilewise::cuda {
@@ -116,12 +117,24 @@ class BackwardPlan : public Pass {
                    workspace.take<int>(rows / kWarpRows * 2)};
   }
 
+  // Finding its rows takes a warp as long as reading them, so it serves several heads, as long as
+  // that leaves warps enough to keep the memory busy.
+  int head_warps() const {
+    constexpr int kMostHeads = 4;
+    constexpr int kWarpsWanted = 96;  // For each multiprocessor.
+    const i64 records = problem.heads * p_.statistics.rows_per_head / kWarpRows;
+    const i64 heads = records / kWarpsWanted / usable_multiprocessors(problem);
+    return ceil_div(problem.heads, static_cast<int>(clamp<i64>(heads, 1, kMostHeads)));
+  }
+
   PrepareParameters record_parameters() const {
     return {
         .batch = problem.batch,
         .heads = problem.heads,
+        .head_warps = head_warps(),
         .key_heads = problem.key_heads,
         .faulty = schedule.faulty(),
+        .counter = p_.counter,
         .mask = problem.mask,
         .scores = p_.scores,
         .out = out.output(),

@@ -151,6 +151,7 @@ Tiling key_tiling(const Problem& problem, const KeyTileSpec& spec, const KeySpli
       .section_rows = of_one_head(spec.fused() ? lead_steps * multiprocessors * spec.block_queries
                                                : rows_in_cache(problem, kSectionShare)),
       .closing_tickets = is_uneven(problem, spec.variant) ? multiprocessors * 5 / 4 : 0,
+      .units_per_key_head = Divisor::of(split.parts()),
       .batch_inner = shares_bias(problem)};
 }
 

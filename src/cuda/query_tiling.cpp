@@ -68,14 +68,14 @@ bool may_shrink_tiles(const Problem& problem, const QueryTileSpec& spec) {
 Tiling query_tiling(const Problem& problem, const QueryTileSpec& spec) {
   const bool listed = spec.variant.masks;  // Each head has lists of its own.
   return {.slabs_per_tile = spec.warpgroups,
-          .heads_per_unit = listed ? 1 : problem.group_size(),
+          .heads_per_unit = Divisor::of(listed ? 1 : problem.group_size()),
           .units = listed ? problem.heads : problem.key_heads,
           .section_rows = rows_in_cache(problem, kSectionShare),
           .closing_rows = rows_in_cache(problem, kClosingShare),
           .closing_tickets = is_uneven(problem, spec.variant)
                                  ? 3 * spec.teams * usable_multiprocessors(problem)
                                  : 0,
-          .units_per_key_head = listed ? problem.group_size() : 1,
+          .units_per_key_head = Divisor::of(listed ? problem.group_size() : 1),
           .aligned_tiles = listed,
           .batch_inner = shares_bias(problem)};
 }

@@ -30,6 +30,7 @@ Schedule::Launch Schedule::plan(const Tiling& tiling, Workspace& workspace, Tile
     RaggedSide& side = tiling.by_keys ? keys() : queries();
     side.tiling = tiling;
     order.table = side.table = workspace.take<ScheduledSequence>(problem_.batch + i64{1});
+    order.faulty = faulty();
     if (tiling.by_keys) ragged_.side_count = 2;
   }
   const int multiprocessors = usable_multiprocessors(problem_);
@@ -41,7 +42,7 @@ void Schedule::prepare(const Queue& queue) {
   if (faulty() == nullptr) return;
   ragged_.report = make_fault_report();
   queue.launch({Kernel::Job::kPrepareRagged},
-               round_up(greater(usable_multiprocessors(problem_), 4), ragged_.side_count),
+               round_up(greater(usable_multiprocessors(problem_), 6), ragged_.side_count),
                &ragged_);
 }
 

@@ -17,7 +17,7 @@ inline i64 most_tiles(const Problem& problem, const Tiling& tiling) {
   const Layout& layout = tiling.by_keys ? problem.keys : problem.queries;
   const int batch = problem.batch;
   const i64 slabs = ceil_div(layout.tokens, kSlabRows) + (layout.packed() ? batch - 1 : 0);
-  const i64 tiles = ceil_div<i64>(slabs * tiling.heads_per_unit, tiling.slabs_per_tile);
+  const i64 tiles = ceil_div<i64>(slabs * tiling.heads_per_unit.value, tiling.slabs_per_tile);
   return batch == 0 ? 0 : tiling.units * (layout.packed() ? tiles + batch - 1 : tiles * batch);
 }
 

@@ -207,8 +207,10 @@ struct BackwardParameters : AttentionParameters {
 struct PrepareParameters {
   int batch = 0;
   int heads = 0;
+  int head_warps = 0;  // How many share out the heads of the same queries.
   int key_heads = 0;
   const int* faulty = nullptr;  // Null, or whether the layouts are bad.
+  TicketCounter* counter = nullptr;
   MaskRule mask;
   ScoreParameters scores;
   Output out, grad_out, grad_q, grad_k, grad_v;
@@ -222,7 +224,7 @@ struct PrepareParameters {
   Chains query_chains, key_chains;
 
   static constexpr int kWarps = 8;
-  constexpr i64 query_jobs() const { return heads * (statistics.rows_per_head / kWarpRows); }
+  constexpr i64 query_jobs() const { return head_warps * (statistics.rows_per_head / kWarpRows); }
   constexpr i64 key_jobs() const {
     return key_heads * (key_places.rows_per_head / key_places.rows.block);
   }
@@ -235,7 +237,9 @@ struct ChainParameters : PrepareParameters {
   int staged_columns = 0, key_columns = 0, value_columns = 0;
   float scale = 1;
 
-  constexpr i64 query_blocks() const { return query_chains.count() > 1 ? query_jobs() : 0; }
+  constexpr i64 query_blocks() const {
+    return query_chains.count() > 1 ? heads * (statistics.rows_per_head / kWarpRows) : 0;
+  }
   constexpr i64 key_blocks() const {
     return key_chains.count() > 1 ? 2 * key_heads * (key_places.rows_per_head / kWarpRows) : 0;
   }

@@ -1,26 +1,22 @@
-// Division by a number that the host knows, as a product and a shift. A GPU has no divider.
+// Division by a number that is known ahead, as a product. A GPU has no divider.
 #pragma once
 
 #include "rules/basics.h"
 
 namespace tilewise {
 
-// Granlund and Montgomery's method, for dividends from 0 to 2^31 - 1.
+// For dividends from 0 to 2^31 - 1. The reciprocal is short by less than 2^-32, so the product is
+// short by less than a half.
 struct Divisor {
   int value = 1;
-  u32 multiplier = 1u << 31;
-  int shift = 0;
+  u32 reciprocal = ~0u;
 
-  // For value >= 1.
-  static constexpr Divisor of(int value) {
-    int shift = 0;
-    while (i64{1} << shift < value) ++shift;
-    return {value, static_cast<u32>(ceil_div<u64>(u64{1} << (31 + shift), value)), shift};
-  }
+  // A value of 0 may be kept, but not divided by.
+  static constexpr Divisor of(int value) { return {value, ~0u / greater<u32>(value, 1)}; }
 
   constexpr int quotient(int a) const {
-    return static_cast<int>(static_cast<u32>(u64{2 * static_cast<u32>(a)} * multiplier >> 32) >>
-                            shift);
+    const int estimate = static_cast<int>(u64{static_cast<u32>(a)} * reciprocal >> 32);
+    return a - estimate * value >= value ? estimate + 1 : estimate;
   }
   constexpr int remainder(int a) const { return a - quotient(a) * value; }
 };

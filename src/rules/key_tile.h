@@ -59,18 +59,22 @@ struct KeySplit {
 // Scratch arrays start each sequence on a whole block, so that no block holds two sequences.
 struct PaddedRows {
   Layout layout = {};
-  int block = 1;
+  int block = 1;  // A power of two.
 
-  constexpr i64 begin(int sequence, i64 first_row) const {
-    if (!layout.packed()) return i64{sequence} * round_up(layout.tokens, block);
-    return (first_row / block + sequence) * block;
+  constexpr int block_begin(int row) const { return row & -block; }
+  constexpr i64 begin(int sequence, int first_row) const {
+    if (!layout.packed()) return i64{sequence} * block_begin(layout.tokens + block - 1);
+    return block_begin(first_row) + i64{sequence} * block;
   }
   constexpr i64 total(int batch) const { return begin(batch, layout.tokens); }
 
   // The last sequence that begins at or before this padded row; the first, if none does.
-  constexpr int sequence_at(i64 row, int batch) const {
-    if (!layout.packed()) return static_cast<int>(row / round_up(layout.tokens, block));
-    return last_where(batch, [&](int i) { return begin(i, layout.offsets[i]) <= row; });
+  // `search` does what last_where does.
+  template <class Search>
+  constexpr int sequence_at(i64 row, int batch, Search search) const {
+    if (!layout.packed()) return static_cast<int>(row / begin(1, 0));
+    return search(batch,
+                  [&](int i) { return begin(i, static_cast<int>(layout.offsets[i])) <= row; });
   }
 };
 
@@ -147,7 +151,7 @@ struct KeyTile {
     if (keys.end >= visibility.keys || highest.end == visibility.queries) highest.end = kUnbounded;
     finished_queries = split.query_chains.count() > 1 ? Interval{} : reversed ? lowest : highest;
 
-    key_head = quotient(place.unit, split.parts());
+    key_head = order.tiling.units_per_key_head.quotient(place.unit);
     heads = {key_head * split.group_size, (key_head + 1) * split.group_size};
     turn = {};
     chain = 0;

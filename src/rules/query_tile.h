@@ -59,17 +59,15 @@ struct QueryTile {
     if (slab == 0) {
       sequence = found;
       visibility = seen;
-      key_head = place.unit;
-      if (order.tiling.units_per_key_head > 1)
-        key_head = quotient(key_head, order.tiling.units_per_key_head);
+      key_head = order.tiling.units_per_key_head.quotient(place.unit);
     }
 
-    const int group = order.tiling.heads_per_unit;
-    const auto row_of = [&](int index) { return quotient(greater(index, 0), group) * kSlabRows; };
+    const Divisor group = order.tiling.heads_per_unit;
+    const auto row_of = [&](int index) { return group.quotient(greater(index, 0)) * kSlabRows; };
     const int first = order.tiling.slabs(queries) - (place.rank + 1) * used;  // Last rows first.
     const int index = first + offset;
     bool idle = index < 0 || offset >= used;
-    own.head = place.unit * group + (idle ? 0 : index - row_of(index) / kSlabRows * group);
+    own.head = place.unit * group.value + (idle ? 0 : group.remainder(greater(index, 0)));
 
     const Interval rows{row_of(first), row_of(first + used - 1) + kSlabRows};
     Blocks blocks = key_blocks(seen, rows, cut.size, cut.alignment);

@@ -225,11 +225,17 @@ struct Layout {
 
   // The rest is for tensors that are written whole, which have no cache features.
 
+  // As extent(), in fewer instructions.
+  constexpr Extent plain_extent(int sequence) const {
+    if (!offsets && !lengths) return {0, tokens};
+    return Layout{tokens, offsets, lengths}.extent(sequence);
+  }
+
   // Whether some sequence uses this row of this entry of the batch axis.
   constexpr bool uses(int entry, int row, int batch) const {
     if (batch == 0) return false;
-    const Extent used =
-        extent(packed() ? last_where(batch, [&](int i) { return offsets[i] <= row; }) : entry);
+    const Extent used = plain_extent(
+        packed() ? last_where(batch, [&](int i) { return offsets[i] <= row; }) : entry);
     return used.begin <= row && row < used.begin + used.length;
   }
 

@@ -9,6 +9,7 @@
 
 #include "rules/basics.h"
 #include "rules/blocks.h"
+#include "rules/divisor.h"
 #include "rules/rows.h"
 #include "rules/visibility.h"
 
@@ -28,12 +29,12 @@ struct Sequence {
 struct Tiling {
   bool by_keys = false;  // Whether a tile holds keys and streams queries, or the reverse.
   int slabs_per_tile = 1;
-  int heads_per_unit = 1;         // These heads' slabs share tiles.
+  Divisor heads_per_unit = {};    // These heads' slabs share tiles.
   int units = 1;                  // For each sequence.
   int section_rows = 1;           // How many streamed rows, over all its units, a section may have.
   int closing_rows = kMaxTokens;  // The same, for the closing section.
   int closing_tickets = 0;        // About how many that should have.
-  int units_per_key_head = 1;
+  Divisor units_per_key_head = {};
   bool aligned_tiles = false;  // Tiles begin at multiples of their size.
   bool batch_inner = false;    // Consecutive units are one head of different sequences.
   int least_rows = 0;          // Sequences that hold fewer are left to another kernel.
@@ -43,7 +44,7 @@ struct Tiling {
     return (by_keys ? s.queries : s.keys).length;
   }
   constexpr int slabs(int rows) const {
-    const int count = ceil_div(rows, kSlabRows) * heads_per_unit;
+    const int count = ceil_div(rows, kSlabRows) * heads_per_unit.value;
     return aligned_tiles ? round_up(count, slabs_per_tile) : count;
   }
   constexpr int tiles_per_unit(int rows) const {
@@ -59,37 +60,42 @@ struct TilePlace {
 };
 
 struct Sections {
-  u32 tiles_per_unit = 0;
-  u32 units = 1;  // In each section, before the closing one.
-  u32 ordinary_units = 0;
-  u32 closing_units = 0;
+  int tiles_per_unit = 0;
+  Divisor units = {};    // In each section but the last.
+  Divisor tickets = {};  // Likewise.
+  int units_before_last = 0;
+  Divisor last_units = {};
+  bool closes = false;  // Whether the last section is a closing one, or only what is left over.
 
   // `later_tickets` follow these units' own.
   static constexpr Sections of(const Tiling& tiling, const Sequence& sequence, int all_units,
                                int later_tickets) {
     const int tiles = tiling.tiles_per_unit(tiling.held_rows(sequence));
-    const int fitting = tiling.section_rows / greater(tiling.streamed_rows(sequence), 1);
+    const int rows = greater(tiling.streamed_rows(sequence), 1);
+    const Divisor units =
+        Divisor::of(clamp(quotient(tiling.section_rows, rows), 1, greater(all_units, 1)));
     const int wanted =
         ceil_div(greater(tiling.closing_tickets - later_tickets, 0), greater(tiles, 1));
     const int closing =
-        lesser(lesser(wanted, all_units),
-               greater(tiling.closing_rows / greater(tiling.streamed_rows(sequence), 1), 1));
-    return {static_cast<u32>(tiles), static_cast<u32>(clamp(fitting, 1, greater(all_units, 1))),
-            static_cast<u32>(all_units - closing), static_cast<u32>(closing)};
+        lesser(lesser(wanted, all_units), greater(quotient(tiling.closing_rows, rows), 1));
+    const int last = closing + units.remainder(all_units - closing);
+    return {
+        tiles,      units, Divisor::of(units.value * tiles), all_units - last, Divisor::of(last),
+        closing > 0};
   }
 
-  constexpr TilePlace place(u32 ticket) const {
-    const bool closing = ticket >= ordinary_units * tiles_per_unit;
-    const u32 earlier = closing ? ordinary_units : ticket / (units * tiles_per_unit) * units;
-    const u32 size = closing ? closing_units : lesser(units, ordinary_units - earlier);
-    const u32 within = ticket - earlier * tiles_per_unit;
-    return {static_cast<int>(earlier + within % size), static_cast<int>(within / size), closing};
+  constexpr TilePlace place(int ticket) const {
+    const bool last = ticket >= units_before_last * tiles_per_unit;
+    const int earlier = last ? units_before_last : tickets.quotient(ticket) * units.value;
+    const Divisor size = last ? last_units : units;
+    const int within = ticket - earlier * tiles_per_unit;
+    return {earlier + size.remainder(within), size.quotient(within), last && closes};
   }
 };
 
 // One line of a ragged batch's table. Lines are sorted, longest sequence first, and a last line
 // holds the number of tickets.
-struct ScheduledSequence {
+struct alignas(16) ScheduledSequence {
   Sequence sequence = {};
   Sections sections = {};
   int first_ticket = 0;
@@ -138,19 +144,23 @@ struct WorkOrder {
   int batch = 0;
   Sequence uniform = {};  // Every sequence's extents, if there is no table.
   Sections sections = {};
+  Divisor inner = {};  // How many consecutive units have one sequence, or else one head.
   const ScheduledSequence* table = nullptr;  // [batch + 1]
+  const int* faulty = nullptr;  // Comes with the table. If it is set, the table means nothing.
   TileCut cut = {};
 
   // Sections of a uniform batch run on from one sequence into the next.
   static constexpr WorkOrder of(const Tiling& tiling, int batch, int queries, int keys) {
     const Sequence uniform{0, {0, queries}, {0, keys}};
-    return {tiling, batch, uniform, Sections::of(tiling, uniform, batch * tiling.units, 0)};
+    return {tiling, batch, uniform, Sections::of(tiling, uniform, batch * tiling.units, 0),
+            Divisor::of(tiling.batch_inner ? batch : tiling.units)};
   }
 
   constexpr int tickets() const { return cut.tickets(tiles()); }
   constexpr int tiles() const {
-    if (table != nullptr) return table[batch].first_ticket;
-    return batch * tiling.units * static_cast<int>(sections.tiles_per_unit);
+    if (table == nullptr) return batch * tiling.units * sections.tiles_per_unit;
+    const int listed = table[batch].first_ticket;
+    return *faulty != 0 ? 0 : listed;
   }
 
   // For a ticket that is known to belong to this line of the table.
@@ -170,12 +180,11 @@ struct WorkOrder {
       return table[line].sections.place(ticket - table[line].first_ticket);
     }
     const TilePlace found = sections.place(ticket);
-    const int inner_count = tiling.batch_inner ? batch : tiling.units;
-    const int outer = quotient(found.unit, inner_count);
-    const int inner = found.unit - outer * inner_count;
-    const int index = tiling.batch_inner ? inner : outer;
+    const int slow = inner.quotient(found.unit);
+    const int fast = inner.remainder(found.unit);
+    const int index = tiling.batch_inner ? fast : slow;
     sequence = {index, uniform.queries, uniform.keys, index};
-    return {tiling.batch_inner ? outer : inner, found.rank, found.closing};
+    return {tiling.batch_inner ? slow : fast, found.rank, found.closing};
   }
 };
 

@@ -66,7 +66,9 @@ class Chooser {
       tickets += tiling.tickets(sequence);
     }
     table.push_back({.first_ticket = tickets});
+    static constexpr int kSound = 0;
     order.table = table.data();
+    order.faulty = &kSound;
     return order;
   }
 
@@ -138,7 +140,7 @@ void check_query_tiles(Chooser& choose) {
   std::vector<ScheduledSequence> table;
   WorkOrder order = choose.order(shape,
                                  {.slabs_per_tile = choose.one_of({kSlabs, choose(1, kSlabs)}),
-                                  .heads_per_unit = shape.group,
+                                  .heads_per_unit = Divisor::of(shape.group),
                                   .units = shape.key_heads},
                                  table);
   order.cut = parts;
@@ -216,9 +218,12 @@ void check_key_tiles(Chooser& choose) {
   const int slabs = choose(1, 2);
   const int block_queries = choose.one_of({32, 64, 128});
   std::vector<ScheduledSequence> table;
-  const WorkOrder order = choose.order(
-      shape, {.by_keys = true, .slabs_per_tile = slabs, .units = shape.key_heads * split.parts()},
-      table);
+  const WorkOrder order = choose.order(shape,
+                                       {.by_keys = true,
+                                        .slabs_per_tile = slabs,
+                                        .units = shape.key_heads * split.parts(),
+                                        .units_per_key_head = Divisor::of(split.parts())},
+                                       table);
 
   Tally tally(shape);
   OrderedSumCheck dq;
@@ -257,13 +262,14 @@ TEST(PaddedRows, GiveEachSequenceBlocksOfItsOwn) {
   for (int code = 0; code < 10'000; ++code) {
     const int offsets[] = {code / 1000, code / 100 % 10, code / 10 % 10, code % 10};
     if (!std::is_sorted(offsets, offsets + 4)) continue;
+    const auto search = [](int count, auto holds) { return last_where(count, holds); };
     const PaddedRows rows{{.tokens = kTokens, .offsets = {offsets, 1}}, kBlock};
     for (int sequence = 0; sequence < 3; ++sequence) {
       const i64 begin = rows.begin(sequence, offsets[sequence]);
       const i64 end = begin + round_up(offsets[sequence + 1] - offsets[sequence], kBlock);
       ASSERT_EQ(begin % kBlock, 0);
       ASSERT_LE(end, rows.total(3));
-      for (i64 row = begin; row < end; ++row) ASSERT_EQ(rows.sequence_at(row, 3), sequence);
+      for (i64 row = begin; row < end; ++row) ASSERT_EQ(rows.sequence_at(row, 3, search), sequence);
     }
   }
 }

@@ -16,10 +16,20 @@ class Tickets {
 
   // The block's own number is its first ticket, which saves a trip to the counter.
   TILEWISE_DEVICE int first_by_block(int team = 0) { return valid(team * gridDim.x + blockIdx.x); }
-  TILEWISE_DEVICE int next_after_blocks() { return takers_ < count_ ? draw(takers_) : kNone; }
+  TILEWISE_DEVICE int next_after_blocks() { return is_one_wave() ? kNone : draw(takers_); }
 
-  // Every ticket is drawn, so each lower one belongs to a block that is already running.
-  TILEWISE_DEVICE int next_in_order() { return draw(0); }
+  // Each lower ticket belongs to a block that is already running. Blocks start in the order of
+  // their numbers, so in a single wave those will do.
+  TILEWISE_DEVICE int next_in_order() {
+    if (!is_one_wave()) return draw(0);
+    if (spent_) return kNone;
+    spent_ = true;
+    return first_by_block();
+  }
+
+  // A kernel that runs before can spare the takers the trips of starting the counter.
+  static TILEWISE_DEVICE void start_for_next_kernel(TicketCounter& counter) { counter = {}; }
+  TILEWISE_DEVICE void trust_previous_kernel() { started_ = true; }
 
  private:
   // No data is likely to hold this, so a workspace of any contents reads as unstarted.
@@ -28,6 +38,8 @@ class Tickets {
   TILEWISE_DEVICE int valid(u32 ticket) const {
     return ticket < count_ ? static_cast<int>(ticket) : kNone;
   }
+
+  TILEWISE_DEVICE bool is_one_wave() const { return count_ <= takers_; }
 
   TILEWISE_DEVICE int draw(u32 first) {
     if (!started_) start();
@@ -51,6 +63,7 @@ class Tickets {
   u32 count_;
   u32 takers_;
   bool started_ = false;
+  bool spent_ = false;
 };
 
 // The line of a ragged batch's table that has this ticket, at `line` or after. A warp looks at 32

@@ -47,8 +47,8 @@ struct RowBlocks {
   static constexpr RowBlocks of(const Layout& layout, int batch, int heads) {
     const PaddedRows rows{layout, kBlockKeys};
     const i64 per_head = layout.tokens == 0 ? 0 : rows.total(batch) / kBlockKeys;
-    return {rows, per_head, heads * per_head, Divisor::of(greater(heads, 1)),
-            Divisor::of(greater(ceil_div(layout.tokens, kBlockKeys), 1))};
+    return {rows, per_head, heads * per_head, Divisor::of(heads),
+            Divisor::of(ceil_div(layout.tokens, kBlockKeys))};
   }
 
   // A sequence's first block. Packed ones are placed as in PaddedRows.

@@ -28,7 +28,7 @@ struct HeldQueries {
         q_scales = p.q_scales.row<float>(sequence.index, sequence.queries.begin + slab.first_row,
                                          slab.head);
       } else {
-        const int key_head = quotient(slab.head, p.order.tiling.heads_per_unit);
+        const int key_head = p.order.tiling.heads_per_unit.quotient(slab.head);
         const auto read = [&](const View& view) {
           return view ? __ldg(view.row<float>(sequence.index, 0, key_head)) : 1;
         };

@@ -1,6 +1,7 @@
 // V as the 8-bit tensor cores take it: transposed, and with its keys in the order of the weights.
 #pragma once
 
+#include "kernels/common/search.cuh"
 #include "kernels/common/tile.cuh"
 #include "kernels/eight_bit/parameters.h"
 
@@ -99,10 +100,10 @@ struct RowBlock {
   static TILEWISE_DEVICE RowBlock at(const RowBlocks& blocks, int batch, int job) {
     const Layout& layout = blocks.rows.layout;
     const int index = static_cast<int>(blocks.per_head) - 1 - blocks.heads.quotient(job);
-    const int sequence = layout.packed() ? blocks.rows.sequence_at(i64{index} * kBlockKeys, batch)
-                                         : blocks.per_sequence.quotient(index);
-    const Extent extent =
-        layout.offsets || layout.lengths ? layout.extent(sequence) : Extent{0, layout.tokens};
+    const int sequence = layout.packed()
+                             ? blocks.rows.sequence_at(i64{index} * kBlockKeys, batch, WarpSearch{})
+                             : blocks.per_sequence.quotient(index);
+    const Extent extent = layout.plain_extent(sequence);
     return {sequence, blocks.heads.remainder(job), extent,
             (index - blocks.first(sequence, extent)) * kBlockKeys};
   }

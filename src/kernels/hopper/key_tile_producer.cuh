@@ -73,6 +73,7 @@ class KeyTileProducer {
   TILEWISE_DEVICE void run() {
     auto work = shared_.work();
     Tickets tickets(p_);
+    if (p_.slice == 0) tickets.trust_previous_kernel();
     while (true) {
       KeyTile& tile = work.wait_until_empty();
       const int ticket = tickets.next_in_order();

@@ -43,6 +43,7 @@ struct QueryTileShared {
   PipeBarriers<kWorkStages> work_barriers;
   PipeBarriers<kBiasStages> bias_barriers[kSpec.warpgroups];
   ptx::Barrier tile_is_ending;
+  ptx::Barrier first_queries_sent;
 
   static constexpr int kConsumerWarps = kSpec.warpgroups * kWarpgroupWarps;
 
@@ -52,6 +53,7 @@ struct QueryTileShared {
     value_barriers.init(value_readers);
     work_barriers.init(kConsumerWarps + 3);
     tile_is_ending.init(1);
+    first_queries_sent.init(kSpec.warpgroups);
     if constexpr (kSpec.variant.bias_tiles) {
       for (auto& barriers : bias_barriers) barriers.init(kWarpgroupWarps);
     }
@@ -85,6 +87,7 @@ TILEWISE_DEVICE auto uniform_blocks(const QueryTile<kSpec.warpgroups>& tile, int
 template <int kSlabs, class Self, class Keys, class Values, class Biases, class TileBlocks>
 TILEWISE_DEVICE void skip_unseen_blocks(const QueryTile<kSlabs>& tile, const Self& self, Keys& keys,
                                         Values& values, Biases& biases, TileBlocks& blocks) {
+#pragma unroll 1
   for (int left = ptx::uniform(tile.slabs[self.group].skipped); left > 0; --left) {
     keys.wait();
     keys.release();
@@ -106,7 +109,11 @@ class QueryTileProducer {
       : p_(parameters), shared_(shared) {}
 
   TILEWISE_DEVICE void run(int warp) {
-    if (warp == 0) stream</*kOfKeys=*/true>(p_.k, shared_.keys(), [] {});
+    // Every multiprocessor asks for all its stages at once. The first product should not wait
+    // behind them.
+    const auto let_queries_pass = [&] { shared_.first_queries_sent.wait(0); };
+    if (warp == 0) stream</*kOfKeys=*/true>(p_.k, shared_.keys(), let_queries_pass);
+    if (warp == 1 && has_work(shared_.work())) let_queries_pass();
     if (warp == 1) stream</*kOfKeys=*/false>(p_.v, shared_.values(), [] {});
     if (warp == 2) stream_held();
     if (warp == 3) schedule(alignment());
@@ -220,15 +227,21 @@ class QueryTileProducer {
   TILEWISE_DEVICE void stream_held() {
     const int group = lesser(ptx::lane(), kSpec.warpgroups - 1);
     auto pipe = shared_.held(group);
+    bool first = true;
     follow(shared_.work(), [&](Work& tile) {
       if (ptx::lane() == group) {
         const QuerySlab& slab = tile.slabs[group];
         auto& slot = pipe.wait_until_empty();
-        pipe.full().arrive_expecting(sizeof(slot));
+        // Rows out of bounds take as long to load as any.
+        const bool idle = slab.first_row >= tile.sequence.queries.length;
+        pipe.full().arrive_expecting(idle ? 0 : sizeof(slot));
         slot.for_each_tile(p_, [&](auto& to, const MappedTensor& tensor) {
+          if (idle) return;
           Source(tensor, tile.sequence.index, tile.sequence.queries, slab.head, slab.first_row)
               .load(to, pipe.full(), ptx::Keep::kBriefly);
         });
+        if (first) shared_.first_queries_sent.arrive();
+        first = false;
         tile.notes[group].set(p_, tile.sequence, slab);
         if constexpr (kSpec.variant.dropout)
           tile.tickets[group] = dropout_tickets(p_.scores, tile.sequence.index, slab.head);

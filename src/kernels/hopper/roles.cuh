@@ -59,6 +59,8 @@ TILEWISE_DEVICE void specialise_warps(const AttentionParameters& p, Produce prod
     ptx::prefetch_map(p.q.map);
     ptx::prefetch_map(p.k.map);
     ptx::prefetch_map(p.v.map);
+  }
+  if (warp == 1 && ptx::elected()) {
     shared.init();
     ptx::publish_shared_to_async();
   }

@@ -4,6 +4,7 @@
 
 #include "kernels/ampere/row_dots.cuh"
 #include "kernels/common/hooks.cuh"
+#include "kernels/common/tickets.cuh"
 #include "kernels/common/tile.cuh"
 #include "kernels/support/padded_rows.cuh"
 
@@ -55,8 +56,8 @@ TILEWISE_DEVICE uint2 split_in_three(float x) {
 }
 
 template <DType kType, bool kDropout>
-TILEWISE_DEVICE void prepare_queries(const PrepareParameters& p, int head, i64 padded_row) {
-  const TracedRow found = TracedRow::at(p, padded_row, /*of_keys=*/false);
+TILEWISE_DEVICE void prepare_queries(const PrepareParameters& p, const TracedRow& found, int head,
+                                     i64 padded_row) {
   const Sequence& sequence = found.sequence;
   const int lane = ptx::lane();
   const bool has_row = found.used && lane < kWarpRows && found.row + lane < sequence.queries.length;
@@ -73,7 +74,7 @@ TILEWISE_DEVICE void prepare_queries(const PrepareParameters& p, int head, i64 p
   if (found.used) {
     delta += row_dots<kType>(rows(p.out), rows(p.grad_out));
     const int block = p.statistics.rows.block;
-    const int first = found.row - found.row % block;
+    const int first = p.statistics.rows.block_begin(found.row);
     if (found.visibility.keys_of_any({first, first + block}).empty() ||
         p.ranks.is_empty(sequence.index, head / p.ranks.group, first / block)) {
       rows(p.grad_q).zero(kWarpRows, lane, kWarpThreads);
@@ -132,7 +133,7 @@ TILEWISE_DEVICE void prepare_keys(const PrepareParameters& p, int head, i64 padd
   }
 }
 
-// A warp for each 16 queries of a head, and for each tile of keys. Queries go last to first, so
+// A warp for each 16 queries of some heads, and for each tile of keys. Queries go last to first, so
 // that the cache is left holding those that the backward starts with.
 template <DType kType, bool kDropout>
 __global__ void __launch_bounds__(PrepareParameters::kWarps* kWarpThreads, 3)
@@ -140,10 +141,17 @@ __global__ void __launch_bounds__(PrepareParameters::kWarps* kWarpThreads, 3)
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
   const i64 job = ptx::warp_in_grid();
+  if (job == 0) Tickets::start_for_next_kernel(*p.counter);
   if (job < p.key_jobs()) {
     prepare_keys(p, job % p.key_heads, job / p.key_heads * p.key_places.rows.block);
   } else if (const i64 rest = p.key_jobs() + p.query_jobs() - 1 - job; rest >= 0) {
-    prepare_queries<kType, kDropout>(p, rest % p.heads, rest / p.heads * kWarpRows);
+    const i64 padded_row = rest / p.head_warps * kWarpRows;
+    const TracedRow found = TracedRow::at(p, padded_row, /*of_keys=*/false);
+#pragma unroll 1
+    for (int head = rest % p.head_warps; head < p.heads; head += p.head_warps) {
+      prepare_queries<kType, kDropout>(p, found, head, padded_row);
+      __syncwarp();
+    }
   }
 }
 

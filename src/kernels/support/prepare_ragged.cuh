@@ -58,16 +58,16 @@ TILEWISE_DEVICE bool check_layouts(const RaggedParameters& p, bool report) {
 }
 
 // A sequence's line, and its first ticket, follow from counting the sequences that go before it.
-// Large batches are sorted a block's worth at a time.
-TILEWISE_DEVICE void list_sequences(const RaggedParameters& p, const RaggedSide& side,
-                                    bool faulty) {
+// Large batches are sorted a block's worth at a time. This does not wait for the check: bad lengths
+// give nonsense, but only within the table.
+TILEWISE_DEVICE void list_sequences(const RaggedParameters& p, const RaggedSide& side) {
   __shared__ int2 entries[kRaggedThreads];  // Streamed rows, tickets.
   int earlier_tickets = 0;
   for (int start = 0; start < p.batch; start += kRaggedThreads) {
     const int count = lesser(p.batch - start, kRaggedThreads);
     const int own = threadIdx.x;
     Sequence sequence{start + own};
-    if (own < count && !faulty) {
+    if (own < count) {
       sequence.queries = p.sides[0].layout.extent(sequence.index);
       sequence.keys = p.sides[1].layout.extent(sequence.index);
       sequence.entry = p.sides[1].layout.entry(sequence.index);
@@ -136,22 +136,25 @@ TILEWISE_DEVICE void fill_padding(const RaggedSide& side, int batch, bool faulty
   }
 }
 
-// Blocks take the sides in turn. A side's first block lists, and its others fill.
+// Blocks take the sides in turn. A side's first block lists, its second reports, and the rest fill.
 __global__ void __launch_bounds__(kRaggedThreads, 1)
     prepare_ragged(const __grid_constant__ RaggedParameters p) {
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
-  const bool faulty = check_layouts(p, /*report=*/blockIdx.x == 0);
-  const RaggedSide& side = p.sides[blockIdx.x % p.side_count];
-  const int block = blockIdx.x / p.side_count;
-  constexpr int kWarps = kRaggedThreads / kWarpThreads;
-  const int warp = threadIdx.x / kWarpThreads;
-  if (block == 0) {
-    if (side.table != nullptr) list_sequences(p, side, faulty);
-    if (!faulty || !p.sides[1].layout.paged()) return;  // Else the others may not know of it.
+  const int more_sides = p.side_count - 1;  // 0 or 1.
+  const RaggedSide& side = p.sides[blockIdx.x & more_sides];
+  const int filler = static_cast<int>(blockIdx.x >> more_sides) - 2;
+  if (filler == -2) {
+    if (side.table != nullptr) list_sequences(p, side);
+    return;
   }
-  const int fillers = block == 0 ? 1 : gridDim.x / p.side_count - 1;
-  fill_padding(side, p.batch, faulty, greater(block - 1, 0) * kWarps + warp, fillers * kWarps);
+  const bool faulty = check_layouts(p, /*report=*/blockIdx.x == p.side_count);
+  // The fillers do not know of a bad page.
+  if (filler < 0 && !(faulty && p.sides[1].layout.paged())) return;
+  constexpr int kWarps = kRaggedThreads / kWarpThreads;
+  const int fillers = filler < 0 ? 1 : (gridDim.x >> more_sides) - 2;
+  fill_padding(side, p.batch, faulty, greater(filler, 0) * kWarps + threadIdx.x / kWarpThreads,
+               fillers * kWarps);
 }
 
 }  // namespace tilewise::support
