@@ -95,7 +95,7 @@ struct Sections {
 
 // One line of a ragged batch's table. Lines are sorted, longest sequence first, and a last line
 // holds the number of tickets.
-struct alignas(16) ScheduledSequence {
+struct ScheduledSequence {
   Sequence sequence = {};
   Sections sections = {};
   int first_ticket = 0;
