@@ -17,10 +17,11 @@ using RowPartial = Partial<float, ptx::Math>;
 template <DType kType>
 class OnlineSoftmax {
  public:
-  // bf16 has range to spare, so the reference gets a weight of 2^-24 and no weight is left above 1.
-  // Sums of huge values then overflow no sooner than under a running maximum.
-  static constexpr int kShift = kType == DType::kBFloat16 ? 24 : 0;
-  static constexpr float kWeightScale = 1 << kShift;
+  // The reference gets a weight of 1 / kWeightScale. The weights of 2^18 keys then add up to at
+  // most 1, and no sum of values overflows before it is divided. float16's values are too small to.
+  static constexpr float kWeightScale = kType == DType::kBFloat16  ? 0x1p32f
+                                        : kType == DType::kFloat32 ? 0x1p21f
+                                                                   : 1;
 
   TILEWISE_DEVICE explicit OnlineSoftmax(float unit) : unit_(unit) {}
 
@@ -138,7 +139,9 @@ class OnlineSoftmax {
   }
 
  private:
-  static constexpr float kLargestSum = kType == DType::kBFloat16 ? 1 : 1 << 15;
+  // bf16 has that scale in its exponent, for nothing. Float32 would lose digits there.
+  static constexpr int kShift = kType == DType::kBFloat16 ? 32 : 0;
+  static constexpr float kLargestSum = kType == DType::kBFloat16 ? 0x1p-16f : 1 << 15;
   static constexpr float kDominance = kType == DType::kBFloat16 ? 1 << 8 : 1 << 11;  // 1 / rounding
   static constexpr float kLargestOrdinaryScore = largest_ordinary_score(kType);
   static constexpr float kSteepRise = 8;
@@ -183,6 +186,7 @@ class OnlineSoftmax {
                                            PerRow<float>& sum) {
     s.template each<kBegin, kEnd>([&](float& x, Place at) {
       x = ptx::exp2(fmaf(x, e.factor, -e.offset[at.row()]));
+      if constexpr (kType == DType::kFloat32) x *= 1 / kWeightScale;
       sum[at.row()] = at.slot() == 0 ? x : sum[at.row()] + x;
     });
   }

@@ -48,6 +48,7 @@ class Scorer {
         const bool must_wait = key + kKeys < end && warp_any(!loaded_.is_full());
         float2& factor = shared_.factors[weighed_.stage()][thread_in_group() / 4];
         factor = {1, 1};
+        __syncwarp();  // A quad's lanes share it.
         const PerRow<float> limits = softmax.quick_limits();
 
         hopper::wait_for<0>(s);

@@ -37,7 +37,7 @@ TILEWISE_DEVICE void merge_row(const MergeParameters& p, i64 batch, int token, i
     for (int part = 0; part < p.parts; ++part) {
       const Real own = lse[part * p.lse_part_stride];
       const bool empty = own == -Math::kInfinity;
-      const Real weight = empty ? 0 : Math::exp(own - total.max);
+      const Real weight = empty ? 0 : Math::exp(own - total.max) * total.normalizer();
       unrolled<kAtOnce>([&](int i) {
         const int column = first + i * kWarpThreads;
         const i64 at = part * p.out_part_stride + column * p.part_out.dim_stride;
@@ -46,7 +46,7 @@ TILEWISE_DEVICE void merge_row(const MergeParameters& p, i64 batch, int token, i
     }
     unrolled<kAtOnce>([&](int i) {
       const int column = first + i * kWarpThreads;
-      if (column < p.dim) to[column * p.out.dim_stride] = Out::round(sums[i] * total.normalizer());
+      if (column < p.dim) to[column * p.out.dim_stride] = Out::round(sums[i]);
     });
   }
 }
