@@ -28,7 +28,7 @@ class BackwardPlan : public Pass {
       query_tiles_ = schedule.plan(query_tiling(problem, query_spec_), workspace);
       query_lists_ = masks.plan_query_lists(query_spec_, workspace);
     }
-    p_.counter = workspace.take<TicketCounter>();
+    counters_ = workspace.take<TicketCounter>(kMostLaunches);
     p_.peak_flag.word = workspace.take<u64>();
     plan_query_records();
     plan_key_records();
@@ -134,7 +134,6 @@ class BackwardPlan : public Pass {
         .head_warps = head_warps(),
         .key_heads = problem.key_heads,
         .faulty = schedule.faulty(),
-        .counter = p_.counter,
         .mask = problem.mask,
         .scores = p_.scores,
         .out = out.output(),
@@ -201,10 +200,16 @@ class BackwardPlan : public Pass {
     describe(grad_out_, p_.grad_out, query_rows);
     describe(k, p_.k, key_rows);
     describe(v, p_.v, key_rows);
-    for (p_.slice = 0; p_.slice < slices; ++p_.slice) queue.launch(kernel, tiles.blocks, &p_);
+    for (p_.slice = 0; p_.slice < slices; ++p_.slice) {
+      p_.counter = counters_++;
+      queue.launch(kernel, tiles.blocks, &p_);
+    }
   }
 
+  static constexpr int kMostLaunches = 4;  // Two slices of two kernels.
+
   WithCaptures<BackwardParameters> p_;
+  TicketCounter* counters_ = nullptr;  // Launches may overlap, so each has its own.
   const BackwardProblem& problem_;
   const KeyTileSpec spec_ =
       hopper ? backward_spec(variant) : ampere_backward_spec(variant, shared_bytes);

@@ -210,7 +210,6 @@ struct PrepareParameters {
   int head_warps = 0;  // How many share out the heads of the same queries.
   int key_heads = 0;
   const int* faulty = nullptr;  // Null, or whether the layouts are bad.
-  TicketCounter* counter = nullptr;
   MaskRule mask;
   ScoreParameters scores;
   Output out, grad_out, grad_q, grad_k, grad_v;

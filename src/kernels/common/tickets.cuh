@@ -27,10 +27,6 @@ class Tickets {
     return first_by_block();
   }
 
-  // A kernel that runs before can spare the takers the trips of starting the counter.
-  static TILEWISE_DEVICE void start_for_next_kernel(TicketCounter& counter) { counter = {}; }
-  TILEWISE_DEVICE void trust_previous_kernel() { started_ = true; }
-
  private:
   // No data is likely to hold this, so a workspace of any contents reads as unstarted.
   static constexpr u64 kMark = 0x7ff5'c3a9'ffb1'e64d;

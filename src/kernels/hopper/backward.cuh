@@ -213,7 +213,7 @@ template <KeyTileSpec kSpec>
 __global__ void __launch_bounds__(kSpec.threads(), 1) backward(
     const __grid_constant__ Capturing<BackwardParameters, kSpec.variant.has_function()> p) {
   using Shared = BackwardShared<kSpec>;
-  specialise_warps<Shared, typename Backward<kSpec>::Self, 24>(
+  specialise_warps<Shared, typename Backward<kSpec>::Self, 24, Start::kLoaderFirst>(
       p, [&](Shared& shared, int warp) { produce_for_backward<kSpec>(p, shared, warp); },
       [&](Shared& shared, auto self) { Backward<kSpec>(p, captures_of(p), shared, self).run(); });
 }

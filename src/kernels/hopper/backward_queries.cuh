@@ -111,7 +111,7 @@ template <QueryTileSpec kSpec>
 __global__ void __launch_bounds__(kSpec.threads(), 1) backward_queries(
     const __grid_constant__ Capturing<BackwardParameters, kSpec.variant.has_function()> p) {
   using Shared = BackwardQueriesShared<kSpec>;
-  specialise_warps<Shared, typename BackwardQueries<kSpec>::Self, 40>(
+  specialise_warps<Shared, typename BackwardQueries<kSpec>::Self, 40, Start::kBesidePrevious>(
       p,
       [&](Shared& shared, int warp) {
         QueryTileProducer<kSpec, BackwardParameters, Shared>(p, shared).run(warp);

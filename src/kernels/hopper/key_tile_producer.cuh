@@ -62,7 +62,8 @@ struct KeyTileShared {
   TILEWISE_DEVICE auto work() { return Pipe(work_slots, work_barriers); }
 };
 
-// One thread takes the tiles and loads them.
+// One thread takes the tiles and loads them. It may start while prepare_backward still runs: that
+// has waited for all earlier kernels, and of its own results only the statistics are read here.
 template <KeyTileSpec kSpec, class Shared>
 class KeyTileProducer {
  public:
@@ -72,8 +73,8 @@ class KeyTileProducer {
   // The next ticket is drawn as late as can be: tiles with later tickets may have to wait for it.
   TILEWISE_DEVICE void run() {
     auto work = shared_.work();
+    ptx::prefetch_map(p_.grad_out.map);
     Tickets tickets(p_);
-    if (p_.slice == 0) tickets.trust_previous_kernel();
     while (true) {
       KeyTile& tile = work.wait_until_empty();
       const int ticket = tickets.next_in_order();
@@ -99,7 +100,8 @@ class KeyTileProducer {
       const int head = tile.head(step);
       const Block block = block_of<kSpec>(tile, step);
       const int query = block.begin;
-      load_queries(tile, head, block, first_row + head * p_.statistics.rows_per_head + query);
+      load_queries(tile, head, block, first_row + head * p_.statistics.rows_per_head + query,
+                   step.first);
       if (step.first) {
         if constexpr (!kSpareKeySlot) key_source(p_.k, tile).feed(keys_, ptx::Keep::kBriefly);
         key_source(p_.v, tile).feed(values_, ptx::Keep::kBriefly);
@@ -108,7 +110,8 @@ class KeyTileProducer {
     }
   }
 
-  TILEWISE_DEVICE void load_queries(const KeyTile& tile, int head, Block block, u64 row) {
+  TILEWISE_DEVICE void load_queries(const KeyTile& tile, int head, Block block, u64 row,
+                                    bool first) {
     const auto source = [&](const MappedTensor& map) {
       return Source(map, tile.sequence.index, tile.sequence.queries, head, block.begin);
     };
@@ -120,9 +123,10 @@ class KeyTileProducer {
       shared_.listed[queries_.stage()] = ListedBlocks::entry(block);
     queries_.full().arrive_expecting(sizeof(slot) + sizeof(statistics));
     source(p_.q).load(slot, queries_.full(), ptx::Keep::kNormally);
+    source(p_.grad_out).feed(grad_outs_, ptx::Keep::kNormally);
+    if (first) ptx::wait_for_previous_kernel();
     ptx::load_bytes(statistics, records + row / kWarpRows, sizeof(statistics), queries_.full());
     queries_.advance();
-    source(p_.grad_out).feed(grad_outs_, ptx::Keep::kNormally);
   }
 
   TILEWISE_DEVICE void load_biases(const KeyTile& tile, int head, int query) {

@@ -46,8 +46,16 @@ class Consumer {
   static constexpr int kVotes = kTurns + kWarpgroups;
 };
 
+// How a kernel follows the one before it in the stream.
+enum class Start {
+  kAfterPrevious,
+  kLoaderFirst,     // The first warp does its own waiting.
+  kBesidePrevious,  // It needs none of its results, and only ends after it.
+};
+
 // Runs `produce(shared, warp)` on the first four warps and `consume(shared, consumer)` on the rest.
-template <class Shared, class Self, int kProducerRegisters, class Produce, class Consume>
+template <class Shared, class Self, int kProducerRegisters, Start kStart = Start::kAfterPrevious,
+          class Produce, class Consume>
 TILEWISE_DEVICE void specialise_warps(const AttentionParameters& p, Produce produce,
                                       Consume consume) {
   constexpr int kWarpgroups = Self::kGroups;
@@ -65,8 +73,9 @@ TILEWISE_DEVICE void specialise_warps(const AttentionParameters& p, Produce prod
     ptx::publish_shared_to_async();
   }
   __syncthreads();
-  ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();
+  if (kStart == Start::kAfterPrevious || (kStart == Start::kLoaderFirst && warp > 0))
+    ptx::wait_for_previous_kernel();
+  if (kStart != Start::kLoaderFirst || warp > 0) ptx::let_next_kernel_start();
 
   // A thread of each warpgroup shares out 512 registers, in eights. A lone consumer has its 255.
   constexpr int kPool = 512 / (kWarpgroups + 1) / 8 * 8 * (kWarpgroups + 1);
@@ -74,6 +83,7 @@ TILEWISE_DEVICE void specialise_warps(const AttentionParameters& p, Produce prod
   if (warp < kWarpgroupWarps) {
     if constexpr (kWarpgroups > 1) ptx::shrink_registers<kProducerRegisters>();
     produce(shared, warp);
+    if constexpr (kStart == Start::kBesidePrevious) ptx::wait_for_previous_kernel();
   } else {
     if constexpr (kWarpgroups > 1) ptx::grow_registers<kConsumerRegisters>();
     consume(shared, Self(warp));

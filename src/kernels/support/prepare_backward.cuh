@@ -4,7 +4,6 @@
 
 #include "kernels/ampere/row_dots.cuh"
 #include "kernels/common/hooks.cuh"
-#include "kernels/common/tickets.cuh"
 #include "kernels/common/tile.cuh"
 #include "kernels/support/padded_rows.cuh"
 
@@ -141,7 +140,6 @@ __global__ void __launch_bounds__(PrepareParameters::kWarps* kWarpThreads, 3)
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
   const i64 job = ptx::warp_in_grid();
-  if (job == 0) Tickets::start_for_next_kernel(*p.counter);
   if (job < p.key_jobs()) {
     prepare_keys(p, job % p.key_heads, job / p.key_heads * p.key_places.rows.block);
   } else if (const i64 rest = p.key_jobs() + p.query_jobs() - 1 - job; rest >= 0) {
