@@ -11,7 +11,8 @@ namespace {
 
 // Of a thread's 255, or 168 beside two others, those that results and held rows may take.
 int result_registers(const Variant& variant, int warps_for_each_core) {
-  const bool large_hooks = variant.masks || variant.adds_scores() || variant.dropout;
+  const bool large_hooks =
+      variant.dropout || variant.score_function || variant.bias != variant.bias_tiles;
   const int kept_back = variant.dtype == DType::kFloat32 ? 48 : large_hooks ? 32 : 0;
   return (warps_for_each_core > 2 ? 128 : 192) - kept_back;
 }
@@ -53,6 +54,7 @@ QueryTileSpec query_spec(const Variant& variant, bool backward, int shared_bytes
   QueryTileSpec spec;
   for (const QueryShape& shape : kQueryShapes) {
     if (backward && shape.fragments > 1) continue;
+    if (shape.teams > 2 && (variant.masks || variant.bias)) continue;  // They would spill.
     for (int keys = most_keys; keys >= lesser(shape.least_keys, most_keys); keys -= 16) {
       if (keys == 48 && variant.masks) continue;  // A block must be a whole fraction of a cell.
       for (const int stages : {2, 1}) {
@@ -80,11 +82,14 @@ struct KeyShape {
   Home key_home = Home::kShared;
   Home value_home = Home::kShared;
 };
-constexpr std::array<KeyShape, 11> kKeyShapes{{{3, 2, 2, 64, true},
+constexpr std::array<KeyShape, 14> kKeyShapes{{{3, 2, 2, 64, true},
+                                               {2, 2, 2, 64, true},
+                                               {2, 2, 1, 64, true},
                                                {2, 2, 2, 32, true},
                                                {2, 2, 1, 32, true},
                                                {3, 1, 2, 32, true},
                                                {2, 1, 2, 16, true},
+                                               {3, 1, 1, 16, true},
                                                {2, 2, 2, 32, false},
                                                {2, 1, 2, 16, false},
                                                {2, 1, 1, 16, false},
@@ -130,7 +135,8 @@ KeyTileSpec ampere_backward_spec(const Variant& variant, int shared_bytes) {
   KeyTileSpec spec;
   for (const KeyShape& shape : kKeyShapes) {
     if (shape.sums_queries && !may_sum_queries) continue;
-    if (shape.groups > 2 && variant.dtype == DType::kFloat32) continue;
+    const bool for_16_bits = shape.groups > 2 || (shape.stages == 1 && shape.least_queries == 64);
+    if (for_16_bits && variant.dtype == DType::kFloat32) continue;
     for (int queries = 64; queries >= shape.least_queries; queries /= 2) {
       spec = {.variant = variant,
               .block_queries = queries,

@@ -48,7 +48,7 @@ struct Pass {
 
   void encode_bias(MappedTensor& tensor, int rows) {
     if (variant.bias_tiles)
-      by_queries(as_rows(problem.bias), problem.keys.tokens).encode(tensor, rows);
+      describe(by_queries(as_rows(problem.bias), problem.keys.tokens), tensor, rows);
   }
 
   const Problem& problem;

@@ -55,7 +55,7 @@ int widest_useful_block(const Layout& keys, int unmasked_queries, const Variant&
 
 // Wider heads leave no room for them.
 bool has_bias_tiles(const Problem& problem) {
-  return problem.bias && problem.bias.dtype == problem.dtype && takes_hopper_kernels(problem) &&
+  return problem.bias && problem.bias.dtype == problem.dtype && size_of(problem.dtype) == 2 &&
          greater(problem.head_dim, problem.value_dim) <= KeyTileSpec::kMaxFusedDim &&
          is_addressable(as_rows(problem.bias), problem.batch, problem.queries.tokens, problem.heads,
                         problem.keys.tokens);

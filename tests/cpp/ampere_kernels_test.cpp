@@ -68,9 +68,16 @@ TEST(AmpereKernels, CompileForSm89) {
 }
 
 TEST(AmpereKernels, CompileForSm100) {
-  const Variant variant{
-      .dtype = DType::kFloat16, .head_dim = 16, .value_dim = 16, .dropout = true, .masks = true};
+  const Variant variant{.dtype = DType::kFloat16,
+                        .head_dim = 16,
+                        .value_dim = 16,
+                        .dropout = true,
+                        .masks = true,
+                        .bias = true,
+                        .bias_dtype = DType::kFloat16,
+                        .bias_tiles = true};
   expect_compiles(forward(variant, kHopperSharedBytes), 100);
+  expect_compiles(backward(variant, kHopperSharedBytes), 100);
 }
 
 TEST(AmpereKernels, CompileForSm120) {
@@ -96,13 +103,19 @@ void expect_fits(const Variant& variant, int bytes) {
 TEST(AmpereKernels, EveryHeadSizeFitsSharedMemory) {
   for (int head_dim = 16; head_dim <= kMaxLatentDim; head_dim += 16) {
     for (int value_dim = 16; value_dim <= kMaxHeadDim; value_dim += 16) {
-      for (int form = 0; form < 8; ++form) {
+      for (int form = 0; form < 16; ++form) {
+        const bool bias = form / 8 == 1;
+        const bool narrow =
+            form % 2 == 0 && greater(head_dim, value_dim) <= KeyTileSpec::kMaxFusedDim;
         expect_fits({.dtype = form % 2 == 0 ? DType::kBFloat16 : DType::kFloat32,
                      .head_dim = head_dim,
                      .value_dim = value_dim,
                      .softcap = form / 2 % 2 == 1,
-                     .dropout = form / 2 % 2 == 1},
-                    form / 4 == 0 ? kSmall : kA100);
+                     .dropout = form / 2 % 2 == 1,
+                     .masks = bias,
+                     .bias = bias,
+                     .bias_tiles = bias && narrow},
+                    form / 4 % 2 == 0 ? kSmall : kA100);
         ASSERT_FALSE(HasFailure()) << head_dim << ", " << value_dim << ", " << form;
       }
     }

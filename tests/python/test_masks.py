@@ -1,5 +1,6 @@
 """Mask and bias tensors and block masks, against float64 and PyTorch's math back end."""
 
+import functools
 import math
 import random
 
@@ -92,6 +93,23 @@ def test_head_sizes(device, dim):
     mask = patchy_mask(random.Random(dim), (2, 1, 200, 330)).to(device)
     bias = randn(4, 200, 330, device=device)
     check(*inputs(device, dim=dim), mask=mask, bias=bias, strict=False)
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_a_bias_with_no_gradient(device, dim):
+    """A GPU then has one backward kernel, and copies the bias in blocks if its rows are aligned."""
+    for queries, keys, options in [
+        (200, 328, {}),
+        (333, 8, {}),
+        (130, 264, {"window": (70, 30)}),
+        (300, 136, {"causal": True}),
+    ]:
+        room = torch.full((2, 4, queries + 1, keys + 8), math.nan, device=device, dtype=BF16)
+        bias = room[..., :queries, :keys].copy_(randn(2, 4, queries, keys))
+        for given in (bias, bias[0, :, :1]):
+            attend = functools.partial(checks.native, bias=given, **options)
+            qkv = inputs(device, queries, keys, dim=dim)
+            check(*qkv, attend=attend, bias=given, strict=False, **options)
 
 
 def test_a_padding_mask(device):

@@ -106,7 +106,7 @@ class Backward {
   TILEWISE_DEVICE void weigh(Fragment<kQueries>& s, int f, Block block) const {
     const auto& gradients = gradients_[f];
     Fragment<kQueries> sloped;
-    gradients.recompute_weights(s, block, NoBiasTile{}, queries(),
+    gradients.recompute_weights(s, block, stream_.bias(first_key() + f * kWarpRows), queries(),
                                 [&](float slope, Place at) { sloped[at] = slope; });
     s.each([&](float& weight, Place at) {
       sloped[at] = gradients.kHasSlope ? gradients.weighted(weight, sloped[at]) : weight;

@@ -55,7 +55,7 @@ class Forward {
     a_bt<kVariant>(to.s, q_, stream_.keys(), load);  // S = Q K^T
     bool stays = !block.partial;
     unrolled<kFragments>([&](int f) {
-      hooks_[f].apply(to.s[f], block, NoBiasTile{});
+      hooks_[f].apply(to.s[f], block, stream_.bias(f));
       to.exponents[f] = softmax_[f].quick_exponent();
       stays &= softmax_[f].can_stay(to.s[f]);
     });

@@ -29,12 +29,14 @@ template <KeyTileSpec kSpec>
 struct BackwardShared {
   static constexpr Variant kVariant = kSpec.variant;
   static constexpr DType kType = kVariant.dtype;
+  using Bias = Either<kVariant.bias_tiles, Tile<kSpec.block_queries, kSlabRows>, NoTile>;
 
   Matrix<kType, kSpec.block_queries, kVariant.head_dim> q[kSpec.query_stages];
   Matrix<kType, kSpec.block_queries, kVariant.value_dim> grad_out[kSpec.query_stages];
   Matrix<kType, kSpec.tile_keys(), score_columns(kSpec)> scores;  // P^T, then dS^T in its place.
   HeldTile<kType, kSpec.tile_keys(), kVariant.head_dim, kSpec.key_home> k;
   HeldTile<kType, kSpec.tile_keys(), kVariant.value_dim, kSpec.value_home> v;
+  Bias bias[kSpec.query_stages][kSpec.slabs()];
   Statistics<kVariant.dropout> statistics[kSpec.query_stages][kSpec.block_queries / kWarpRows];
   KeyWork work[2];
   QueryTurn query_turns[2];
@@ -69,9 +71,23 @@ class KeyTiles {
                       tile().keys.begin + first_row);
   }
 
+  // For the step's scores of 16 keys, from the tile's row `key` on.
+  TILEWISE_DEVICE auto bias(u32 key) const {
+    if constexpr (kSpec.variant.bias_tiles) {
+      return CopiedBias<kSpec.variant.dtype, Rows::kKeys, kQueries, kSlabRows>(
+          shared().bias[stage()][key / kSlabRows], key % kSlabRows);
+    } else {
+      return NoBiasTile{};
+    }
+  }
+
   // Between steps, and between tiles.
   static constexpr int kMeeting = 1;
-  static TILEWISE_DEVICE void meet() { ptx::named_wait_apart<kSpec.threads()>(kMeeting); }
+  static TILEWISE_DEVICE void meet() {
+    ptx::named_wait_apart<kSpec.threads()>(kMeeting);
+    // racecheck can miss the first for a warp that has just arrived at another barrier.
+    if constexpr (ptx::kSanitizer) ptx::named_wait_apart<kSpec.threads()>(kMeeting);
+  }
 
   template <bool kFeeds>
   TILEWISE_DEVICE void wait_for_queries(Steps step) const {
@@ -166,6 +182,13 @@ class KeyTiles {
     };
     load(shared().q[to_stage], p_.q, tile().queries);
     load(shared().grad_out[to_stage], p_.grad_out, tile().grad_outs);
+    if constexpr (kSpec.variant.bias_tiles) {
+      const Source rows = Source::of(p_.bias, tile().sequence.index, tile().sequence.queries, head);
+      unrolled<kSpec.slabs()>([&](int slab) {
+        Loader(p_.bias, /*active=*/true, tile().keys.begin + slab * kSlabRows)
+            .template rows<kQueries>(shared().bias[to_stage][slab], rows, query);
+      });
+    }
 
     auto& records = shared().statistics[to_stage];
     static_assert(sizeof(records) <= kWarpgroupThreads * sizeof(uint4));

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/ampere/matrices.cuh"
+#include "kernels/common/bias_tile.cuh"
 #include "kernels/ptx/thread_copy.cuh"
 
 namespace tilewise::ampere {
@@ -29,14 +30,16 @@ struct Source {
 template <DType kType, int kThreads>
 class Copier {
  public:
-  TILEWISE_DEVICE explicit Copier(const MappedTensor& tensor, bool active = true)
-      : tensor_(tensor), active_(active) {}
+  // Only a tile of one panel may begin past the first column.
+  TILEWISE_DEVICE explicit Copier(const MappedTensor& tensor, bool active = true,
+                                  u32 first_column = 0)
+      : tensor_(tensor), active_(active), first_chunk_(first_column * size_of(kType) / 16) {}
 
   template <int kCount, int kRows, int kStored>
   TILEWISE_DEVICE void rows(Tile<kRows, kStored>& tile, Source from, u32 from_row = 0,
                             int first_row = 0) const {
     const Source own = from.from_row(tensor_, from_row + thread_ / 8);
-    const uint4* next = own.first + thread_ % 8;
+    const uint4* next = own.first + (first_chunk_ + thread_ % 8);
     for_each_pass<kCount>([&](int row) {
       next = ptx::settled(next);
       copy_row(tile, first_row + row, next, row < own.rows);
@@ -73,20 +76,30 @@ class Copier {
                                 bool wanted) const {
     constexpr int kSureChunks = (kStored - kPanelColumns * size_of(kType) / 2) / 8;
     const int chunk = thread_ % 8;
-    uint4* const to = &tile.rows[0][pass_row + thread_ / 8].chunks[chunk ^ thread_ / 8 % 8];
+    const int swizzle = (pass_row + thread_ / 8) % 8;
+    uint4* const to = &tile.rows[0][pass_row + thread_ / 8].chunks[chunk ^ swizzle];
     unrolled<panels(kStored)>([&](int panel) {
       if (8 * panel + 8 > kStored / 8 && 8 * panel + chunk >= kStored / 8) return;
-      const bool within = 8 * panel + 8 <= kSureChunks || 8 * panel + chunk < tensor_.chunks;
+      const bool within =
+          8 * panel + 8 <= kSureChunks || first_chunk_ + 8 * panel + chunk < tensor_.chunks;
       ptx::copy_chunk(to + panel * kRows * 8, from + 8 * panel, wanted && within, active_);
     });
   }
 
   const MappedTensor& tensor_;
   const bool active_;  // Otherwise nothing happens, and yet there is no branch.
+  const int first_chunk_;
   const u32 thread_ = ptx::thread_here() % kThreads;
 };
 
 struct NoTile {};
+
+// A block of the bias whose place is free again at the next meeting, with nothing to release.
+template <DType kType, Rows kRows, int kQueries, int kKeys>
+struct CopiedBias : BiasTile<kType, kRows, kQueries, kKeys> {
+  using BiasTile<kType, kRows, kQueries, kKeys>::BiasTile;
+  static TILEWISE_DEVICE void release() {}
+};
 
 template <DType kType, int kRows, int kColumns, Home kHome>
 using HeldTile = Either<kHome == Home::kGlobal, NoTile, Matrix<kType, kRows, kColumns>>;

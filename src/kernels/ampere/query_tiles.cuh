@@ -67,6 +67,7 @@ class QueryTiles {
     };
     const auto load_late = [&] {
       if constexpr (kSpec.key_stages == 1) load_next</*kFirst=*/true>(step);
+      if constexpr (kLoadsBias) load_bias(next_block(step), step + 1 < steps());
     };
     const bool seen = block(step).begin < seen_.end && block(step).begin + kKeys > seen_.begin;
     if (seen) {
@@ -96,6 +97,16 @@ class QueryTiles {
   TILEWISE_DEVICE auto& values() const { return shared().v[team_][stage_]; }
   TILEWISE_DEVICE const u32* key_tickets() const { return records().key_tickets[stage_]; }
 
+  // For the first product's scores.
+  TILEWISE_DEVICE auto bias(int fragment) const {
+    if constexpr (kLoadsBias) {
+      return CopiedBias<kType, Rows::kQueries, kOwnRows, kKeys>(shared().bias[team_][warp_],
+                                                                fragment * kWarpRows);
+    } else {
+      return NoBiasTile{};
+    }
+  }
+
   // Where this warp's rows are: in the tiles, and in the sequence.
   TILEWISE_DEVICE u32 row_in_tile() const { return warp_ * kOwnRows; }
   TILEWISE_DEVICE const QuerySlab& slab(const Work& work) const {
@@ -123,6 +134,8 @@ class QueryTiles {
  private:
   static constexpr int kThreads = kSpec.threads() / kSpec.teams;
   static constexpr int kWarps = kThreads / kWarpThreads;
+  static constexpr bool kLoadsBias = kVariant.bias_tiles && !kBackward;
+  static constexpr int kAlignment = kLoadsBias ? 8 : 1;  // Blocks begin on 16 bytes of the bias.
 
   struct Records {
     Work work[2];
@@ -135,6 +148,7 @@ class QueryTiles {
     HeldTile<kType, kRows, kVariant.head_dim, kSpec.home> q[kSpec.teams];
     Either<kBackward, HeldTile<kType, kRows, kVariant.value_dim, kSpec.home>, NoTile>
         grad_out[kSpec.teams];
+    Either<kLoadsBias, Tile<kOwnRows, kKeys>, NoTile> bias[kSpec.teams][kWarps];
     Records records[kSpec.teams];
   };
   static_assert(sizeof(Shared) <= shared_bytes(kSpec, kBackward));
@@ -161,7 +175,7 @@ class QueryTiles {
     Work& work = tile();
     if (ticket == Tickets::kNone) return work.set_end();
     if (lane < kSpec.warpgroups)
-      work.set(p_.order, p_.mask, {kKeys, 1, kSpec.in_parts}, ticket, lane, 0);
+      work.set(p_.order, p_.mask, {kKeys, kAlignment, kSpec.in_parts}, ticket, lane, 0);
     if constexpr (kVariant.masks) {
       __syncwarp();
       if (lane < kSpec.warpgroups) work.follow_list(p_.lists, lane);
@@ -186,6 +200,7 @@ class QueryTiles {
     load</*kFirst=*/true>(first, next_stage(), /*exists=*/true);
     if constexpr (kSpec.key_stages > 1)
       load</*kFirst=*/false>(first, next_stage(), /*exists=*/true);
+    if constexpr (kLoadsBias) load_bias(first, /*exists=*/true);
   }
 
   template <class Tile>
@@ -201,10 +216,20 @@ class QueryTiles {
 
   TILEWISE_DEVICE int next_stage() const { return kSpec.key_stages == 1 ? 0 : stage_ ^ 1; }
 
+  TILEWISE_DEVICE Block next_block(int step) const {
+    return block(kVariant.masks && step + 1 >= steps() ? step : step + 1);
+  }
+
   template <bool kFirst>
   TILEWISE_DEVICE void load_next(int step) const {
-    const bool exists = step + 1 < steps();
-    load<kFirst>(block(kVariant.masks && !exists ? step : step + 1), next_stage(), exists);
+    load<kFirst>(next_block(step), next_stage(), /*exists=*/step + 1 < steps());
+  }
+
+  // A warp loads its own rows, so one stage is enough, and it waits for no other.
+  TILEWISE_DEVICE void load_bias(Block block, bool exists) const {
+    __syncwarp();
+    Copier<kType, kWarpThreads>(p_.bias, exists, block.begin)
+        .template rows<kOwnRows>(shared().bias[team_][warp_], own_rows(p_.bias));
   }
 
   // The first product's operand, or the second's. Dropout's tickets come with the second.

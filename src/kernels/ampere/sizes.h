@@ -24,12 +24,17 @@ constexpr int pair_bytes(const Variant& variant, int rows, Home home = Home::kSh
          matrix_bytes(variant.dtype, rows, variant.value_dim, home);
 }
 
+constexpr int bias_bytes(const Variant& variant, int queries, int keys) {
+  return variant.bias_tiles ? matrix_bytes(variant.dtype, queries, keys) : 0;
+}
+
 constexpr int shared_bytes(const QueryTileSpec& spec, bool backward) {
   const Variant& variant = spec.variant;
   const int rows = spec.warpgroups * kSlabRows;
   const int held = backward ? pair_bytes(variant, rows, spec.home)
                             : matrix_bytes(variant.dtype, rows, variant.head_dim, spec.home);
-  return spec.teams * (held + spec.key_stages * pair_bytes(variant, spec.block_keys)) +
+  const int bias = backward ? 0 : bias_bytes(variant, rows, spec.block_keys);
+  return spec.teams * (held + bias + spec.key_stages * pair_bytes(variant, spec.block_keys)) +
          kRecordBytes;
 }
 
@@ -44,6 +49,7 @@ constexpr int shared_bytes(const KeyTileSpec& spec) {
   return matrix_bytes(variant.dtype, keys, variant.head_dim, spec.key_home) +
          matrix_bytes(variant.dtype, keys, variant.value_dim, spec.value_home) +
          spec.query_stages * pair_bytes(variant, spec.block_queries) +
+         spec.query_stages * bias_bytes(variant, spec.block_queries, keys) +
          matrix_bytes(variant.dtype, keys, score_columns(spec)) +
          kRecordBytes * ceil_div(spec.block_queries, kSlabRows);
 }
