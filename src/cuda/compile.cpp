@@ -8,6 +8,7 @@
 #include "cuda/embedded.h"
 #include "cuda/nvrtc.h"
 #include "cuda/runtime.h"
+#include "cuda/sanitizer.h"
 #include "tilewise/error.h"
 
 namespace tilewise::cuda {
@@ -51,6 +52,7 @@ std::vector<std::string> options_for(Target target) {
   }
   // From 12.9 NVRTC keeps a cache of its own, which starts CUDA and drops the assembler's report.
   if (nvrtc().version >= 12090) options.emplace_back("-no-cache");
+  if (under_sanitizer()) options.insert(options.end(), {"-lineinfo", "-DTILEWISE_SANITIZER"});
   return options;
 }
 

@@ -40,7 +40,8 @@ Driver bind() {
           .launch_kernel = symbol("cuLaunchKernelEx"),
           .tensor_map_encode_tiled = symbol("cuTensorMapEncodeTiled"),
           .stream_synchronize = symbol("cuStreamSynchronize"),
-          .host_alloc = symbol("cuMemHostAlloc")};
+          .host_alloc = symbol("cuMemHostAlloc"),
+          .set_bytes = symbol("cuMemsetD8Async")};
 }
 
 const Driver& functions() {

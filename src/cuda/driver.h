@@ -28,6 +28,7 @@ struct Driver {
   decltype(&cuTensorMapEncodeTiled) tensor_map_encode_tiled;
   decltype(&cuStreamSynchronize) stream_synchronize;
   decltype(&cuMemHostAlloc) host_alloc;
+  decltype(&cuMemsetD8Async) set_bytes;
 };
 
 // Starts CUDA. Throws DeviceError, and tries again at the next call.

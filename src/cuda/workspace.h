@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <string>
 
+#include "cuda/sanitizer.h"
 #include "rules/basics.h"
 #include "tilewise/attention.h"
 
@@ -14,13 +15,17 @@ class Workspace {
  public:
   explicit Workspace(const Resources& resources = {})
       : start_(round_up(reinterpret_cast<std::uintptr_t>(resources.workspace), kAlignment)),
-        given_(resources.workspace == nullptr ? 0 : resources.workspace_bytes) {}
+        given_(resources.workspace == nullptr ? 0 : resources.workspace_bytes),
+        stream_(resources.stream) {}
 
   // Never null, even while measuring, so that a plan takes the same branches both times.
   template <class T>
   T* take(i64 count = 1) {
     const std::uintptr_t address = (start_ == 0 ? kAlignment : start_) + used_;
     used_ += round_up<std::size_t>(count * sizeof(T), kAlignment);
+    if constexpr (kHoldsMarks<T>) {
+      if (under_sanitizer() && bytes() <= given_) clear(address, count * sizeof(T), stream_);
+    }
     return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
   }
 
@@ -40,6 +45,7 @@ class Workspace {
 
   std::uintptr_t start_;
   std::size_t given_;
+  void* stream_;
   std::size_t used_ = 0;
 };
 

@@ -4,9 +4,9 @@ As a script it runs those named, or all, for compute-sanitizer. Inputs are made 
 no other kernel runs.
 """
 
+import argparse
 import functools
 import os
-import sys
 
 import torch
 
@@ -25,9 +25,9 @@ def indices(values):
     return torch.as_tensor(values).int().cuda()
 
 
-def training(tokens, dim, rows=None, **options):
+def training(tokens, dim, rows=None, dtype=torch.bfloat16, **options):
     rows = rows or (2, tokens)
-    q, k, v, grad_out = (randn(*rows, heads, dim) for heads in (4, 2, 2, 4))
+    q, k, v, grad_out = (randn(*rows, heads, dim, dtype=dtype) for heads in (4, 2, 2, 4))
 
     def call():
         out, lse = tilewise.attention(q, k, v, return_lse=True, **options)
@@ -51,6 +51,24 @@ def masks(tokens):
     mask = (torch.rand(tokens, tokens) < 0.9).tril().cuda()
     blocks = (torch.rand(2 * [-(-tokens // 128)]) < 0.9).cuda()
     return training(tokens, 64, mask=mask, block_mask=blocks, bias=randn(2, 4, tokens, tokens))
+
+
+def fixed_bias(tokens):
+    """With no gradient for the bias, the backward is one kernel."""
+    q, k, v, grad_out = (randn(2, tokens, 4, 64) for _ in range(4))
+    bias = randn(4, tokens, tokens)
+
+    def call():
+        leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+        out = tilewise.attention(*leaves, bias=bias)
+        return out.detach(), *torch.autograd.grad(out, leaves, grad_out)
+
+    return call
+
+
+def in_parts(tokens):
+    q, k, v = (randn(1, length, 1, 64) for length in (130, 10 * tokens, 10 * tokens))
+    return lambda: tilewise.attention(q, k, v, return_lse=True)
 
 
 def serving(tokens, queries=1, dim=128, heads=8, page=0, dtype=torch.bfloat16):
@@ -84,8 +102,11 @@ FAMILIES = {
     "128-packed": packed,
     "256": functools.partial(training, dim=256, causal=True),
     "512": functools.partial(training, dim=512, causal=True),
+    "float32": functools.partial(training, dim=32, dtype=torch.float32),
     "hooks": hooks,
     "masks": masks,
+    "bias": fixed_bias,
+    "parts": in_parts,
     "prefill": functools.partial(serving, queries=150, page=16),
     "decode": serving,
     "decode-float8": functools.partial(serving, page=16, dtype=torch.float8_e4m3fn),
@@ -103,7 +124,12 @@ def available():
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or available():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--share", default="0/1", help="i/n runs every n-th family, from the i-th")
+    arguments = parser.parse_args()
+    first, step = map(int, arguments.share.split("/"))
+    for name in (arguments.names or available())[first::step]:
         results = [x.cpu() for x in FAMILIES[name](SHORT)()]
         assert not any(x.isnan().any() for x in results), name
         print("ran", name, flush=True)

@@ -5,19 +5,26 @@
 
 namespace tilewise::ptx {
 
+// NVIDIA's racecheck does not follow one lane's arrival on behalf of its warp. For that tool every
+// lane arrives, and a thread that works alone does so as often as a warp.
+constexpr int kArrivalSteps = kSanitizer ? kWarpThreads : 1;
+
 // A phase ends when all arrivals, and all the bytes that they announced, have come.
 class Barrier {
  public:
   TILEWISE_DEVICE void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()),
+                 "r"(arrivals * kArrivalSteps));
   }
 
-  TILEWISE_DEVICE void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  TILEWISE_DEVICE void arrive(int steps = kArrivalSteps) {
+    for (int step = 0; step < steps; ++step)
+      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
   // One lane of the warp arrives. With no branch, the compiler still knows that the warp is whole.
   TILEWISE_DEVICE void arrive_elected() {
+    if constexpr (kSanitizer) return arrive(/*steps=*/1);
     if constexpr (!kSinceHopper) {
       if (elected()) arrive();
       return;
@@ -29,6 +36,7 @@ class Barrier {
   }
 
   TILEWISE_DEVICE void arrive_expecting(u32 bytes) {
+    arrive(kArrivalSteps - 1);
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
                  : "memory");

@@ -18,6 +18,13 @@ namespace tilewise::ptx {
 constexpr int kArchitecture = TILEWISE_ARCHITECTURE;
 constexpr bool kSinceHopper = kArchitecture >= 90;
 
+// Under NVIDIA's compute-sanitizer: see cuda/sanitizer.h.
+#ifdef TILEWISE_SANITIZER
+constexpr bool kSanitizer = true;
+#else
+constexpr bool kSanitizer = false;
+#endif
+
 constexpr u32 kWholeWarp = ~0u;
 
 TILEWISE_DEVICE int lane() { return threadIdx.x % kWarpThreads; }

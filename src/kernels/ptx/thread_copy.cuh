@@ -51,6 +51,7 @@ TILEWISE_DEVICE void prefetch_bytes(const void* from) {
 
 // One arrival, once this thread's copies so far have landed.
 TILEWISE_DEVICE void arrive_after_copies(Barrier& barrier) {
+  barrier.arrive(kArrivalSteps - 1);
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier.address())
                : "memory");
 }

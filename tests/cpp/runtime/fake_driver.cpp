@@ -130,6 +130,11 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
 
 CUresult cuStreamSynchronize(CUstream /*stream*/) { return CUDA_SUCCESS; }
 
+CUresult cuMemsetD8Async(CUdeviceptr /*first*/, unsigned char /*value*/, std::size_t /*count*/,
+                         CUstream /*stream*/) {
+  return CUDA_SUCCESS;
+}
+
 // Refuses what the real one does.
 CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType /*type*/, cuuint32_t rank,
                                 void* base, const cuuint64_t* sizes, const cuuint64_t* strides,
