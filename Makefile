@@ -1,8 +1,9 @@
-# make demo     train a small GPT beside plain attention
-# make test     every test; test-cpp and test-python run one half
-# make bench    speed and memory beside the peers
-# make dist     an sdist and a wheel, in dist/
-# make lint     check formatting, clang-tidy, ruff and mypy; make format mends the formatting
+# make demo       train a small GPT beside plain attention
+# make test       every test; test-cpp and test-python run one half
+# make bench      speed and memory beside the peers
+# make dist       an sdist and a wheel, in dist/
+# make manylinux  a wheel for glibc 2.28 and later, in dist/manylinux/
+# make lint       check formatting, clang-tidy, ruff and mypy; make format mends the formatting
 #
 # Each target first installs what it needs into .venv. With PYTHON=<interpreter> it uses that
 # interpreter's packages instead, and installs and downloads nothing. ARGS goes to the program.
@@ -30,7 +31,7 @@ cpp_files = $(shell find include src python tests examples .ci \
 
 .NOTPARALLEL:
 .PHONY: build dist demo bench test test-cpp test-python test-install test-oldest-nvrtc
-.PHONY: lint lint-python lint-cpp format clean
+.PHONY: test-gpu-sanitizers lint lint-python lint-cpp format clean
 
 build: $(call needs,build run)
 	$(configure)
@@ -59,6 +60,9 @@ test-oldest-nvrtc: $(call needs,pip build run)
 	cmake --build $(BUILD) -j $(JOBS) --target tilewise_tests
 	TILEWISE_NVRTC=$(CURDIR)/build/nvrtc/nvidia/cuda_nvrtc/lib/libnvrtc.so.12 \
 	  $(BUILD)/tilewise_tests --gtest_brief=1 --gtest_filter='AmpereKernels.Compile*'
+
+test-gpu-sanitizers: build
+	"$(PYTHON)" tests/python/sanitize.py $(ARGS)
 
 # The wheel is built from the sdist, so this checks both.
 dist: $(call needs,pip)
@@ -96,6 +100,7 @@ clean:
 	rm -rf $(BUILD) python/tilewise/_core.*.so
 
 include tests/cpp/cpu/cpu.mk
+include cmake/manylinux.mk
 
 .venv/installed-pip:
 	python3 -m venv .venv
