@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import checks
+import families
 import reference
 import tilewise
 from cases import Case, restride
@@ -69,16 +70,45 @@ def test_huge_equal_scores_average_v(device, dtype, keys, sign):
     assert results["dq"].isfinite().all() and results["dk"].isfinite().all()
 
 
-@pytest.mark.parametrize("dtype", [BF16, torch.float32, torch.float64])
+@on_devices([BF16, torch.float32, torch.float64], [BF16, torch.float32])
 @pytest.mark.parametrize("queries", [1, 200])
-def test_values_near_the_largest_are_averaged_and_merged(dtype, queries):
-    q, k, v = random_qkv(dtype=dtype, shape=(1, 600, 2, 64))
+def test_values_near_the_largest_are_averaged_and_merged(device, dtype, queries):
+    q, k, v = random_qkv(device, dtype, (1, 600, 2, 64))
     unit = 2.0 ** (math.frexp(torch.finfo(dtype).max)[1] - 1)
     q, v = q[:, :queries], 1 + 0.9 * torch.rand_like(v)
     expected = unit * tilewise.attention(q, k, v)
     out, lse = checks.native(q, k, unit * v)
     torch.testing.assert_close(out, expected)
     torch.testing.assert_close(tilewise.merge([out] * 3, [lse] * 3)[0], expected)
+
+
+def average_of_equal_values(value, dtype, queries, keys, **options):
+    """Over scores that rise from both ends to a plateau, which a lazy reference does not follow."""
+    q, k = (torch.zeros(1, n, 1, 64, device="cuda", dtype=dtype) for n in (queries, keys))
+    places = torch.arange(keys, device="cuda")
+    from_ends = torch.minimum(places, places.flip(0))
+    q[..., 0] = 8
+    for plateau in (0, 1.9, 5.4, 9, 12):
+        k[0, :, 0, 0] = ((from_ends - 128) / 32).clamp(0, plateau)
+        v = torch.full_like(k, value)
+        yield tilewise.attention(q, k, v, **options).double() / v[0, 0, 0, 0].item()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "error"), [(BF16, 2**-7), (torch.float32, 2e-4)])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 2**18), (200, 2**18), (200, 300)])
+@pytest.mark.parametrize("value", [1e-30, 3.3e38])
+def test_the_range_of_values_on_a_gpu(dtype, error, queries, keys, value):
+    for ratio in average_of_equal_values(value, dtype, queries, keys):
+        assert (ratio - 1).abs().max() <= error
+
+
+@pytest.mark.gpu
+def test_the_range_of_quantised_values_on_a_gpu():
+    if not families.runs_hopper_kernels():
+        pytest.skip("needs Hopper's kernels")
+    for ratio in average_of_equal_values(1e32, BF16, 200, 2**18, precision="8bit"):
+        assert (ratio - 1).abs().max() <= 2**-4
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -121,13 +151,10 @@ def test_very_negative_scores_are_not_masked(device):
     torch.testing.assert_close(tilewise.attention(q, k, v), mean.expand_as(q))
 
 
-@pytest.mark.parametrize(
-    ("dtype", "softcaps"),
-    [(BF16, (1e-30, 1e30)), (torch.float32, (1e-30, 1e30)), (torch.float64, (1e-300, 1e300))],
-)
-def test_the_smallest_and_largest_softcaps(dtype, softcaps):
-    for softcap in softcaps:
-        check(*random_qkv(dtype=dtype), softcap=softcap)
+@on_devices([BF16, torch.float32, torch.float64], [BF16, torch.float32])
+def test_the_smallest_and_largest_softcaps(device, dtype):
+    for softcap in (1e-300, 1e300) if dtype == torch.float64 else (1e-30, 1e30):
+        check(*random_qkv(device, dtype), softcap=softcap)
 
 
 def test_nan_in_a_visible_key_reaches_the_output(device):

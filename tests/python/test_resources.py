@@ -54,6 +54,24 @@ def test_a_forked_child_can_be_the_first_to_import():
     )
 
 
+def test_a_user_who_may_write_nothing_can_call(device):
+    """Root becomes nobody, to whom the package is read-only too."""
+    run_python(
+        f"""
+        import os, torch, tilewise
+        x = torch.ones(1, 300, 2, 64, dtype=torch.bfloat16, device="{device}")
+        tilewise.attention(*[x.cpu()] * 3)  # Nobody may be unable to import.
+        if os.getuid() == 0:
+            os.setuid(65534)
+        assert not os.access(os.environ["HOME"], os.W_OK)
+        assert tilewise.attention(x, x, x).equal(x)
+    """,
+        HOME="/usr",
+        XDG_CACHE_HOME="",
+        TILEWISE_CACHE_DIR="",
+    )
+
+
 def test_a_call_runs_where_no_thread_can_start():
     """There is no room for a thread's stack."""
     run_python(
