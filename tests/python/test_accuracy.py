@@ -133,6 +133,30 @@ def test_many_tiles_for_each_multiprocessor(dim, causal):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_every_edge_within_a_block(dim):
+    """Each length ends, and each window begins, at another column of a block.
+
+    One key too few can hide within the usual bound. With equal scores, the results count the keys.
+    """
+    lengths = torch.arange(1, 274, device="cuda")
+    ones = torch.ones(len(lengths), len(lengths), 1, dim, device="cuda", dtype=torch.bfloat16)
+    tensors = 0 * ones[:, :70], ones, ones, ones[:, :70]
+    keys, queries, ends = lengths - 1, lengths[:70, None] - 1, lengths[:, None, None]
+    ahead = keys - (queries + ends - 70)
+    for left, right in ((999, 999), (999, 0), (40, 7)):
+        seen = ((keys < ends) & (-left <= ahead) & (ahead <= right)).double()
+        counts = seen.sum(-1, keepdim=True)
+        window = [None if side == 999 else side for side in (left, right)]
+        ours = checks.differentiate(checks.native, *tensors, seqused_k=lengths, window=window)
+        torch.testing.assert_close(ours["lse"].double(), counts.log().mT, rtol=0, atol=1e-4)
+        weights = seen / counts.clamp(min=1)
+        for name, sums in (("out", weights.sum(2)), ("dv", weights.sum(1))):
+            exact = sums[..., None, None].expand_as(ours[name])
+            torch.testing.assert_close(ours[name].double(), exact, rtol=2**-7, atol=0)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("dim", [40, 128, 256])
 def test_few_tiles_with_many_keys(dim):
     """The forward cuts such tiles into parts, and the backward sums dQ in several chains."""
