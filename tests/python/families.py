@@ -42,6 +42,12 @@ def packed(tokens):
     return training(tokens, 128, (2 * tokens + 5,), causal=True, **sides)
 
 
+def crowded(tokens, dim):
+    """Each thread block takes several tiles, one after another."""
+    spare = torch.cuda.get_device_properties(0).multi_processor_count - 4
+    return training(tokens, dim, causal=True, spare_multiprocessors=spare)
+
+
 def hooks(tokens):
     options = {"softcap": 9.0, "dropout_p": 0.1, "dropout_seed": indices([1, 2]), "window": (99, 9)}
     return training(tokens, 60, alibi_slopes=randn(4), sinks=randn(4), **options)
@@ -103,6 +109,8 @@ FAMILIES = {
     "256": functools.partial(training, dim=256, causal=True),
     "512": functools.partial(training, dim=512, causal=True),
     "float32": functools.partial(training, dim=32, dtype=torch.float32),
+    "64-crowded": functools.partial(crowded, dim=64),
+    "128-crowded": functools.partial(crowded, dim=128),
     "hooks": hooks,
     "masks": masks,
     "bias": fixed_bias,
