@@ -202,7 +202,7 @@ DecodePlan::DecodePlan(const Problem& problem, const View& q, const Output& out,
   }
   spec_.plain = spec_.aligned && is_plain(problem, p, spec_.variant);
   p.scores = score_parameters(problem, variant);
-  p.page_size = Divisor::of(greater(problem.keys.pages.size, 1));
+  p.page_size = Divisor::of(problem.keys.pages.size);
 
   const int tiles = ceil_div(rows, spec_.tile_rows());
   const int row_floats = spec_.variant.value_dim / 4 * 6;  // A QuadPartial for every four columns.

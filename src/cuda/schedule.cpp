@@ -41,9 +41,11 @@ Schedule::Launch Schedule::plan(const Tiling& tiling, Workspace& workspace, Tile
 void Schedule::prepare(const Queue& queue) {
   if (faulty() == nullptr) return;
   ragged_.report = make_fault_report();
-  queue.launch({Kernel::Job::kPrepareRagged},
-               round_up(greater(usable_multiprocessors(problem_), 6), ragged_.side_count),
-               &ragged_);
+  constexpr int kLeastBlocks = 2 * 3;  // For each side, one to list, one to report and one to fill.
+  queue.launch(
+      {Kernel::Job::kPrepareRagged},
+      round_up(greater(usable_multiprocessors(problem_), kLeastBlocks), ragged_.side_count),
+      &ragged_);
 }
 
 }  // namespace tilewise::cuda

@@ -49,11 +49,9 @@ struct MappedTensor {
   }
 };
 
-// Hands out tickets. It starts itself from any contents, and leaves itself unstarted.
+// Hands out tickets: see common/tickets.cuh. It may hold anything when a kernel starts.
 struct TicketCounter {
-  u64 claimed;
-  u64 started;
-  u32 drawn;
+  u64 word;
 };
 
 // Beyond this, scale * dot - reference in one FMA leaves too large a rounding error.

@@ -23,9 +23,8 @@ __global__ void __launch_bounds__(LayOutParameters::kThreads)
   const RowBlock block = RowBlock::at(p.values.blocks, p.batch, blockIdx.x);
   if (!block.is_used()) return;
   if (threadIdx.x == 0) {
-    const int entry = p.values.blocks.rows.layout.entry(block.sequence);
     loaded.arrive_expecting(sizeof(staging.from));
-    hopper::Source(p.v, entry, block.extent, block.head, block.first_row)
+    hopper::Source(p.v, block.sequence, block.extent, block.head, block.first_row)
         .load(staging.from, loaded, ptx::Keep::kBriefly);
   }
   loaded.wait(0);

@@ -73,9 +73,13 @@ TILEWISE_DEVICE void specialise_warps(const AttentionParameters& p, Produce prod
     ptx::publish_shared_to_async();
   }
   __syncthreads();
-  if (kStart == Start::kAfterPrevious || (kStart == Start::kLoaderFirst && warp > 0))
+  const bool leads = kStart == Start::kLoaderFirst && warp == 0;
+  if (leads || kStart == Start::kBesidePrevious) {
+    __threadfence();  // The kernels before the previous one have ended. This shows their results.
+  } else {
     ptx::wait_for_previous_kernel();
-  if (kStart != Start::kLoaderFirst || warp > 0) ptx::let_next_kernel_start();
+  }
+  if (!leads) ptx::let_next_kernel_start();
 
   // A thread of each warpgroup shares out 512 registers, in eights. A lone consumer has its 255.
   constexpr int kPool = 512 / (kWarpgroups + 1) / 8 * 8 * (kWarpgroups + 1);

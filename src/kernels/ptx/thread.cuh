@@ -111,7 +111,7 @@ TILEWISE_DEVICE bool named_any(int barrier, bool vote) {
 }
 
 // A kernel may start before the one ahead of it in the stream ends. It must call this before it
-// touches global memory.
+// touches memory that an earlier kernel may still use.
 TILEWISE_DEVICE void wait_for_previous_kernel() {
   if constexpr (kSinceHopper) asm volatile("griddepcontrol.wait;" ::: "memory");
 }

@@ -70,9 +70,8 @@ class Scorer {
   static constexpr int kKeys = kSpec.block_keys;
   static constexpr int kKeptColumns = kSpec.kLatentKeptColumns;
   static constexpr int kHeldColumns = kSpec.variant.value_dim - kKeptColumns;
-  static constexpr int kLeadSteps = 7;  // The summers take about this long to wake.
-
-  static_assert(kLeadSteps < kHeldColumns / 16);
+  // The summers take about this many steps to wake.
+  static constexpr int kLeadSteps = lesser(11, kHeldColumns / 16 - 1);
 
   // They come as two blocks. The second is passed on with the first scores.
   TILEWISE_DEVICE void take_queries() {
