@@ -12,6 +12,7 @@
 
 #include "cpu/captured_gradients.h"
 #include "cpu/dispatch.h"
+#include "cpu/key_sums.h"
 #include "cpu/pages.h"
 #include "cpu/prefetch.h"
 #include "cpu/schedule.h"
@@ -25,41 +26,6 @@ template <class Real>
 struct BackwardPanel : GradientPanel<Real> {
   Matrix<Real> q_rows, grad_out_rows;  // [word along queries][dim]
   Matrix<Real> grad_q;                 // [dim][query]
-};
-
-// One group's dK and dV while they are summed, before the scale and dropout's scale.
-template <class Real>
-struct KeySums {
-  int rows;
-  Matrix<Real> k, v;
-  bool is_shared = false;  // Among threads.
-
-  KeySums(const Problem& problem, const Engine<Real>& engine, Scratch& scratch, const Group& group)
-      : rows(engine.padded(group.keys.length)),
-        k(scratch.dense_matrix<Real>(rows, problem.head_dim)),
-        v(scratch.dense_matrix<Real>(rows, problem.value_dim)) {}
-
-  void zero(Interval keys) const {
-    const int count = keys.within({0, rows}).size();
-    if (count == 0) return;
-    clear(k.from(keys.begin), count);
-    clear(v.from(keys.begin), count);
-  }
-
-  void store(const BackwardProblem& problem, const Engine<Real>& engine, const Group& group,
-             Interval keys) const {
-    RowFinder finder;
-    std::array<Real, kPanelRows> factors;
-    const auto store_rows = [&](Matrix<Real> sums, double factor, const View& view, int dim) {
-      factors.fill(static_cast<Real>(factor));
-      for (int key = keys.begin; key < lesser(keys.end, group.keys.length); key += kPanelRows) {
-        engine.store_rows(sums.from(key), factors.data(),
-                          finder.keys(view, dim, group, {key, key + kPanelRows}));
-      }
-    };
-    store_rows(k, problem.scale, problem.grad_k, problem.head_dim);
-    store_rows(v, problem.dropout.keep_scale, problem.grad_v, problem.value_dim);
-  }
 };
 
 template <class Real>
@@ -99,10 +65,16 @@ class BackwardWorker {
         all_panels_(scratch_.take<BackwardPanel<Real>>(schedule.max_panels()),
                     schedule.max_panels()),
         gradients_(problem, engine, ScoreGradients<Real>::kDots, memo, scratch_) {
-    for (auto& panel : all_panels_) {
+    // Each panel's rows follow those of the one before, so that their products can be joined.
+    const int words = engine.words(kPanelRows);
+    const auto q_rows = scratch_.matrix<Real>(schedule.max_panels() * words, problem.head_dim);
+    const auto grad_out_rows =
+        scratch_.matrix<Real>(schedule.max_panels() * words, problem.value_dim);
+    for (int row = 0; auto& panel : all_panels_) {
       gradients_.equip(panel);
-      panel.q_rows = scratch_.matrix<Real>(engine.words(kPanelRows), problem.head_dim);
-      panel.grad_out_rows = scratch_.matrix<Real>(engine.words(kPanelRows), problem.value_dim);
+      panel.q_rows = q_rows.from(row);
+      panel.grad_out_rows = grad_out_rows.from(row);
+      row += words;
       panel.grad_q = panel_matrix<Real>(scratch_, problem.head_dim);
     }
     if (!problem.has_score_function()) return;
@@ -129,10 +101,8 @@ class BackwardWorker {
  private:
   void run_alone(const BackwardTask& task) {
     Scratch scratch;
-    const KeySums<Real> sums(problem_, engine_, scratch, task.group);
-    sums.zero({0, sums.rows});
+    const KeySums<Real> sums(problem_, engine_, scratch, task);
     for (i64 tile = 0; tile < task.tiles; ++tile) run_tile(task, tile, sums, {});
-    sums.store(problem_, engine_, task.group, {0, sums.rows});
   }
 
   void run_shared(const BackwardTask& task, SharedGroup<Real>& shared) {
@@ -141,81 +111,91 @@ class BackwardWorker {
     run_tile(task, task.first_tile, shared.sums, turn);
   }
 
+  // Panels are read as the first block reaches them, and results are written as they are finished.
+  // So the traffic with memory is spread among the products, which hide it.
   void run_tile(const BackwardTask& task, i64 index, const KeySums<Real>& sums, Turn turn) {
     const Tile tile = task.tile(index);
-    const Group& group = tile.group;
-    const auto panels = all_panels_.first(tile.panels());
-    for (int i = tile.panels(); auto& panel : panels) start(panel, group, tile.panel(--i));
-
     const int size = engine_.key_block;
-    turn.skip_to(round_down(tile.keys.begin, size));
-    for (int block = 0; block < tile.blocks(size).count; ++block) {
+    const auto [visits, zeroes, stores] = task.duties(index, size);
+    turn.skip_to(visits.begin);
+    for (int first = visits.begin; first == visits.begin || first < visits.end; first += size) {
       queue_.checkpoint(engine_.enter);
-      const Interval keys = widen(tile.keys_at(block, size), engine_.granule);
+      const Interval block = visits.within({first, first + size});
+      const Interval keys = widen(block.within(tile.keys), engine_.granule);
+      look_ahead(task, index, visits.within({first + size, first + 2 * size}));
+      if (zeroes.contains(first)) sums.zero(block);
       bool loaded = false;
-      for (auto& panel : panels) {
-        const Interval seen = gradients_.visible(panel, keys);
-        if (seen.empty()) continue;
-        if (!std::exchange(loaded, true)) {
-          gradients_.load(group, keys);
-          look_ahead(task, index, block);
-          turn.wait_for(round_up(keys.end, size));
+      for (int i = tile.panels(); auto& panel : all_panels_.first(tile.panels())) {
+        prefetcher_.begin_step();
+        if (first == visits.begin) start(panel, tile, --i);
+        if (const Interval seen = gradients_.visible(panel, keys); !seen.empty()) {
+          if (!std::exchange(loaded, true)) {
+            gradients_.load(tile.group, keys);
+            turn.wait_for(first + size);
+          }
+          step(panel, seen, sums);
         }
-        step(panel, seen, sums);
+        if (block.end == visits.end) store_grad_q(panel);
       }
-      turn.skip_to(round_up(keys.end, size));
+      finish_shares();
+      turn.skip_to(first + size);
+      if (stores.contains(first)) sums.store(tile.group, block);
     }
-    turn.skip_to(round_up(tile.keys.end, size));
-    for (const auto& panel : panels) store_grad_q(panel);
   }
 
-  void look_ahead(const BackwardTask& task, i64 index, int block) {
-    const Tile tile = task.tile(index);
-    const bool nears_end = prefetcher_.begin_block(tile, block);
-    if (index + 1 == task.tiles) prefetcher_.add_key_gradients(problem_, tile, block);
-    if (!nears_end) return;
-    const auto add_inputs = [&](const Tile& next) {
-      prefetcher_.add_queries(problem_.q, problem_.head_dim, next);
-      prefetcher_.add_queries(problem_.grad_out, problem_.value_dim, next);
-      prefetcher_.add_queries(problem_.out, problem_.value_dim, next);
-      prefetcher_.add_keys(next, 0);
+  void look_ahead(const BackwardTask& task, i64 index, Interval next_block) {
+    prefetcher_.begin_block();
+    if (!next_block.empty()) return prefetcher_.add_keys(task.group, next_block);
+    const auto add_start = [&](const Tile& next) {
+      const RowRange rows = next.panel(greater(next.panels() - 1, 0));
+      prefetcher_.add_queries(problem_.q, problem_.head_dim, next.group, rows);
+      prefetcher_.add_queries(problem_.grad_out, problem_.value_dim, next.group, rows);
+      prefetcher_.add_queries(problem_.out, problem_.value_dim, next.group, rows);
+      prefetcher_.add_keys(next.group, next.keys_at(0, engine_.key_block));
     };
     if (index + 1 < task.end_tile) {
-      add_inputs(task.tile(index + 1));
+      add_start(task.tile(index + 1));
     } else if (const auto next_index = queue_.peek()) {
       const BackwardTask next = schedule_.task(*next_index);
-      add_inputs(next.tile(next.first_tile));
+      add_start(next.tile(next.first_tile));
     }
-    prefetcher_.add_queries(problem_.grad_q, problem_.head_dim, tile);
   }
 
   void step(BackwardPanel<Real>& panel, Interval keys, const KeySums<Real>& sums) {
-    gradients_.compute(
-        panel, keys,
-        problem_.bias ? prefetcher_.before_scores(panel.group, panel.rows, keys) : nullptr);
+    prefetcher_.rush_bias(panel.group, panel.rows, keys);
+    gradients_.compute(panel, keys, joined_, prefetcher_.upcoming());
     captured_.add(gradients_.grad_new_scores(), keys.size(), panel.rows.count);
     panel.for_each_piece(keys, engine_.granule, [&](Piece piece) {
       add_products(panel, piece, piece.keys.begin - keys.begin, sums);
     });
+    if (++joined_ == engine_.joined_panels) finish_shares();
+  }
+
+  void finish_shares() {
+    to_v_.finish();
+    to_k_.finish();
+    joined_ = 0;
   }
 
   // dV += P^T dO,  dK += dS^T Q  and  dQ^T += K^T dS^T. The piece begins at this row of the tile.
   void add_products(BackwardPanel<Real>& panel, Piece piece, int row, const KeySums<Real>& sums) {
     const auto [keys, lane] = piece;
     const int queries = engine_.padded(panel.rows.count) - lane;
-    const auto add_to_keys = [&](LeftOperand<Real> a, Matrix<Real> b, Matrix<Real> c, int dim) {
-      engine_.multiply({.a = a,
-                        .b = b.from(engine_.words(lane)),
-                        .c = c.from(keys.begin),
-                        .rows = keys.size(),
-                        .columns = dim,
-                        .depth = engine_.words(queries),
-                        .accumulate = true,
-                        .upcoming = prefetcher_.upcoming(),
-                        .is_c_far = sums.is_shared});
+    const auto share = [&](LeftOperand<Real> a, Matrix<Real> b, Matrix<Real> c, int dim) {
+      return Product<Real>{.a = a,
+                           .b = b.from(engine_.words(lane)),
+                           .c = c,
+                           .rows = keys.size(),
+                           .columns = dim,
+                           .depth = engine_.words(queries),
+                           .accumulate = true,
+                           .upcoming = prefetcher_.upcoming(),
+                           .is_c_far = sums.is_shared()};
     };
-    add_to_keys(gradients_.weights(row, lane), panel.grad_out_rows, sums.v, problem_.value_dim);
-    add_to_keys(gradients_.grad_scores(row, lane), panel.q_rows, sums.k, problem_.head_dim);
+    to_v_.add(share(gradients_.weights(row, lane), panel.grad_out_rows, sums.v(keys.begin),
+                    problem_.value_dim));
+    to_k_.add(share(gradients_.grad_scores(row, lane), panel.q_rows, sums.k(keys.begin),
+                    problem_.head_dim));
     engine_.multiply({.a = gradients_.k().transposed_from(keys.begin),
                       .b = gradients_.grad_scores_right(row, lane),
                       .c = panel.grad_q.from(0, lane),
@@ -226,7 +206,9 @@ class BackwardWorker {
                       .upcoming = prefetcher_.upcoming()});
   }
 
-  void start(BackwardPanel<Real>& panel, const Group& group, RowRange range) {
+  void start(BackwardPanel<Real>& panel, const Tile& tile, int index) {
+    const Group& group = tile.group;
+    const RowRange range = tile.panel(index);
     gradients_.start(panel, group, range);
     const auto pack = [&](const View& view, int dim, Matrix<Real> rows) {
       engine_.pack_interleaved(gradients_.rows_of(view, dim, panel), engine_.padded(range.count),
@@ -236,6 +218,10 @@ class BackwardWorker {
     pack(problem_.grad_out, problem_.value_dim, panel.grad_out_rows);
     clear(panel.grad_q, round_up(problem_.head_dim, kMaxLanes));
     if (problem_.delta || sink_terms_) write_statistics(panel);
+    if (index == 0) return;
+    prefetcher_.rush_queries(problem_.out, problem_.value_dim, group, tile.panel(index - 1));
+    prefetcher_.rush_queries(problem_.grad_out, problem_.value_dim, group, tile.panel(index - 1));
+    prefetcher_.rush_queries(problem_.q, problem_.head_dim, group, tile.panel(index - 1));
   }
 
   // A sink is a key with no value: its dP is 0, so its dS is -P delta.
@@ -271,7 +257,9 @@ class BackwardWorker {
   std::span<BackwardPanel<Real>> all_panels_;
   ScoreGradients<Real> gradients_;
   CapturedGradients<Real> captured_;
-  Prefetcher prefetcher_{problem_, engine_.key_block};
+  Prefetcher prefetcher_{problem_};
+  JoinedProduct<Real> to_k_{engine_}, to_v_{engine_};
+  int joined_ = 0;  // Panels whose shares they may hold.
 };
 
 // A row statistic of zeros, [head][batch][token].
@@ -303,24 +291,6 @@ class SinkTerms {
   View view_;
 };
 
-// Calls visit(group, keys) for all the keys of the shared groups, on all threads. On one, clearing
-// and storing a long head's sums would keep the others waiting.
-template <class Visit>
-void for_shared_keys(const BackwardSchedule& schedule, Visit visit) {
-  std::vector<std::pair<int, int>> pieces;
-  for (int group = 0; const BackwardTask& task : schedule.shared_groups()) {
-    for (int key = 0; key < task.group.keys.length; key += kMaxKeyBlock)
-      pieces.emplace_back(group, key);
-    ++group;
-  }
-  run_workers(schedule.threads(), std::ssize(pieces), Deal::kInRuns, [&](TaskQueue& queue) {
-    while (const auto task = queue.take()) {
-      const auto [group, key] = pieces[*task];
-      visit(group, Interval{key, key + kMaxKeyBlock});
-    }
-  });
-}
-
 template <class Real>
 void run_pass(const BackwardProblem& problem, const Engine<Real>& engine,
               const Selection& selection, const View& sink_terms) {
@@ -331,17 +301,11 @@ void run_pass(const BackwardProblem& problem, const Engine<Real>& engine,
   Scratch scratch;
   std::vector<SharedGroup<Real>> shared;
   for (const BackwardTask& task : schedule.shared_groups()) {
-    shared.push_back({{problem, engine, scratch, task.group}, std::vector<Progress>(task.tiles)});
-    shared.back().sums.is_shared = true;
+    shared.push_back({{problem, engine, scratch, task}, std::vector<Progress>(task.tiles)});
   }
   MaskMemo memo(problem);
-
-  for_shared_keys(schedule, [&](int i, Interval keys) { shared[i].sums.zero(keys); });
   run_workers(schedule.threads(), schedule.tasks(), schedule.deal(), [&](TaskQueue& queue) {
     BackwardWorker<Real>(problem, engine, sink_terms, schedule, memo, queue).run(shared);
-  });
-  for_shared_keys(schedule, [&](int i, Interval keys) {
-    shared[i].sums.store(problem, engine, schedule.shared_groups()[i].group, keys);
   });
 }
 

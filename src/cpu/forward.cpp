@@ -9,6 +9,7 @@
 #include "cpu/eight_bit.h"
 #include "cpu/pages.h"
 #include "cpu/prefetch.h"
+#include "cpu/relief.h"
 #include "cpu/results.h"
 #include "cpu/schedule.h"
 #include "cpu/scorer.h"
@@ -26,16 +27,25 @@ struct ForwardPanel : Panel<Real> {
   bool has_output;  // Until then, o may hold anything.
 };
 
+// What is left of a task for some of its panels.
+template <class Real>
+struct Stint {
+  const ForwardTask& task;
+  std::span<ForwardPanel<Real>> panels;
+  int first_block = 0;
+};
+
 template <class Real>
 class ForwardWorker {
  public:
   ForwardWorker(const Problem& problem, const Engine<Real>& engine, const Parts<Real>& parts,
                 const Overflows& overflows, const ForwardSchedule& schedule, MaskMemo& memo,
-                TaskQueue& queue)
+                Relief<Stint<Real>>& relief, TaskQueue& queue)
       : problem_(problem),
         engine_(engine),
         writer_(problem, engine, parts, overflows),
         schedule_(schedule),
+        relief_(relief),
         queue_(queue),
         all_panels_(scratch_.take<ForwardPanel<Real>>(schedule.max_panels()),
                     schedule.max_panels()),
@@ -69,6 +79,9 @@ class ForwardWorker {
         attend(task);
       }
     }
+    if (!schedule_.has_long_tiles()) return;
+    if (!lease_) lease_.emplace(engine_);
+    relief_.serve(queue_, engine_.enter, [this](const Stint<Real>& stint) { finish(stint); });
   }
 
  private:
@@ -83,9 +96,22 @@ class ForwardWorker {
       if (problem_.qv) pack_columns(engine_, qv_of(panel), staging_, panel.qv);
       panel.has_output = false;
     }
+    finish({task, panels});
+  }
 
-    for (int block = 0; block < tile.blocks(engine_.key_block).count; ++block) {
+  void finish(const Stint<Real>& stint) {
+    constexpr int kLeastBlocks = 3;  // Fewer do not repay moving panels to another core.
+    const auto& [task, panels, first_block] = stint;
+    const Tile& tile = task.tile;
+    const int blocks = tile.blocks(engine_.key_block).count;
+    for (int block = first_block; block < blocks; ++block) {
       queue_.checkpoint(engine_.enter);
+      if (panels.size() > 1 && blocks - block >= kLeastBlocks && relief_.is_on_hand()) {
+        const std::size_t half = panels.size() / 2;
+        return relief_.split(queue_, {task, panels.first(half), block},
+                             {task, panels.subspan(half), block},
+                             [this](const Stint<Real>& part) { finish(part); });
+      }
       const Interval keys = widen(tile.keys_at(block, engine_.key_block), engine_.granule);
       bool loaded = false;
       for (auto& panel : panels) {
@@ -108,13 +134,24 @@ class ForwardWorker {
     k_.load(tile.group, keys);
     v_.load(tile.group, keys);
     tickets_.draw(tile.group, keys);
-    if (!prefetcher_.begin_block(tile, block)) return;
+    look_ahead(tile, block);
+  }
+
+  void look_ahead(const Tile& tile, int block) {
+    const auto add_keys = [&](const Tile& of, int step) {
+      const Interval keys = of.keys_at(step, engine_.key_block);
+      if (!k_.holds(of.group, keys)) prefetcher_.add_keys(of.group, keys);
+    };
+    const int last_call = greater(0, tile.blocks(engine_.key_block).count - 2);
+    if (block > last_call) return;
+    prefetcher_.begin_block();
+    add_keys(tile, block + 1);
+    if (block < last_call) return;
     if (const auto index = queue_.peek()) {
       const Tile next = schedule_.task(*index).tile;
-      prefetcher_.add_queries(problem_.q, problem_.head_dim, next);
-      prefetcher_.add_keys(next, 0);
+      prefetcher_.add_queries(problem_.q, problem_.head_dim, next.group, next.rows);
+      add_keys(next, 0);
     }
-    prefetcher_.add_queries(problem_.out, problem_.value_dim, tile);
   }
 
   // S^T = K Q^T
@@ -161,7 +198,9 @@ class ForwardWorker {
     const double k_descale = descale(problem_.k_descale, group.sequence, group.key_head);
     const auto scale = static_cast<Real>(problem_.scale * (problem_.qv ? 1 : k_descale));
     ScoreTile<Real> tile{scores_, keys.size(), panel.rows.count, scale};
-    Upcoming* const upcoming = prefetcher_.before_scores(group, panel.rows, keys);
+    prefetcher_.begin_step();
+    prefetcher_.rush_bias(group, panel.rows, keys);
+    Upcoming* const upcoming = prefetcher_.upcoming();
     panel.for_each_piece(keys, engine_.granule, [&](Piece piece) {
       engine_.multiply(
           dots_of(panel, piece, scores_.from(piece.keys.begin - keys.begin, piece.lane), upcoming));
@@ -270,18 +309,28 @@ class ForwardWorker {
   const Engine<Real>& engine_;
   ResultWriter<Real> writer_;
   const ForwardSchedule& schedule_;
+  Relief<Stint<Real>>& relief_;
   TaskQueue& queue_;
   std::optional<EngineLease> lease_;  // Decoding needs none.
   Scratch scratch_;
   std::span<ForwardPanel<Real>> all_panels_;
   Scorer<Real> scorer_;
-  Prefetcher prefetcher_{problem_, engine_.key_block};
+  Prefetcher prefetcher_{problem_};
   Matrix<Real> scores_ = panel_matrix<Real>(scratch_, engine_.key_block);
   Matrix<Real> weights_, value_scores_;
   Matrix<Real> staging_ = staging_matrix(scratch_, engine_, problem_);
-  KeyOperand<Real> k_{engine_, scratch_, problem_.k, problem_.head_dim, KeyOperand<Real>::kRows};
-  KeyOperand<Real> v_{engine_, scratch_, problem_.v, problem_.value_dim,
-                      problem_.qv ? KeyOperand<Real>::kBoth : KeyOperand<Real>::kTransposed};
+  KeyOperand<Real> k_{engine_,
+                      scratch_,
+                      problem_.k,
+                      problem_.head_dim,
+                      KeyOperand<Real>::kRows,
+                      schedule_.kept_blocks()};
+  KeyOperand<Real> v_{engine_,
+                      scratch_,
+                      problem_.v,
+                      problem_.value_dim,
+                      problem_.qv ? KeyOperand<Real>::kBoth : KeyOperand<Real>::kTransposed,
+                      schedule_.kept_blocks()};
   KeysInPlace<Real> k_in_place_{engine_, scratch_, problem_.k, problem_.head_dim};
   KeysInPlace<Real> v_in_place_{engine_, scratch_, problem_.v, problem_.value_dim};
   KeyTickets tickets_{problem_};
@@ -295,13 +344,19 @@ void run_pass(const Problem& problem, const Engine<Real>& engine, const Selectio
   const i64 panel_words =
       i64{kPanelRows} * (engine.words(problem.head_dim) + qv_words + problem.value_dim);
   const bool in_place = reads_in_place(problem.k) && reads_in_place(problem.v) && !engine.is_rescue;
+  const i64 block_words = i64{engine.key_block} * (engine.words(problem.head_dim) + qv_words +
+                                                   engine.words(problem.value_dim));
   const ForwardSchedule schedule(problem, selection,
-                                 panels_in_cache(panel_words * i64{sizeof(Real)}), in_place);
+                                 {.panel_bytes = panel_words * i64{sizeof(Real)},
+                                  .block_bytes = block_words * i64{sizeof(Real)},
+                                  .key_block = engine.key_block,
+                                  .in_place = in_place});
   Scratch scratch;
   const Parts<Real> parts(scratch, schedule.parts(), problem.value_dim);
   MaskMemo memo(problem);
+  Relief<Stint<Real>> relief;
   run_workers(schedule.threads(), schedule.tasks(), schedule.deal(), [&](TaskQueue& queue) {
-    ForwardWorker<Real>(problem, engine, parts, overflows, schedule, memo, queue).run();
+    ForwardWorker<Real>(problem, engine, parts, overflows, schedule, memo, relief, queue).run();
   });
 }
 

@@ -152,10 +152,11 @@ struct GradientTile {
 // A block of K or V for a run of key heads, each of which has a few queries. Query i of a token and
 // a key head has the lane (token * key_heads + key head) * group + i.
 struct FewQueries {
-  Rows rows;          // Of the first key head. Each must be contiguous.
-  Rows upcoming;      // What is read after them.
-  int lead = 0;       // How many rows of single heads ahead to fetch.
-  i64 head_step = 0;  // In bytes.
+  Rows rows;                   // Of the first key head. Each must be contiguous.
+  Rows upcoming;               // What is read after them.
+  int lead = 0;                // How many rows of single heads ahead to fetch.
+  i64 head_step = 0;           // In bytes.
+  bool is_one_stream = false;  // Each key head has one query, and its keys lie together.
   int key_heads = 1;
   int tokens = 1;
   int group = 1;
@@ -170,6 +171,8 @@ struct Kernels {
   // Groups with fewer rows, or a smaller sum of head sizes, are faster on the plain kernels.
   int least_rows = 0;
   int least_dims = 0;
+  // How many panels' shares of dK and dV are one product. More than one must give the same bits.
+  int joined_panels = 1;
 
   // To [row][word along dim], and to [word along rows][dim]. Both pad with zeros, up to `count`.
   void (*pack_rows)(const Rows& rows, int count, Matrix<Real> packed);

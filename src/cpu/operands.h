@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <span>
 
 #include "cpu/elements.h"
 #include "cpu/engine.h"
@@ -79,50 +80,87 @@ void pack_columns(const Engine<Real>& engine, const Rows& rows, Matrix<Real> sta
   engine.transpose(staging, count, engine.words(rows.dim), columns);
 }
 
-// One block of K or V as the left operand of a product, as it lies or transposed.
+// One block of K or V as the left operand of a product, as it lies or transposed. It can keep
+// several blocks, so that loading one of them again costs nothing.
 template <class Real>
 class KeyOperand {
  public:
   enum Forms { kRows = 1, kTransposed = 2, kBoth = kRows | kTransposed };
 
-  KeyOperand(const Engine<Real>& engine, Scratch& scratch, const View& view, int dim, Forms forms)
-      : engine_(engine), view_(view), dim_(dim) {
-    const int block = engine.key_block;
+  KeyOperand(const Engine<Real>& engine, Scratch& scratch, const View& view, int dim, Forms forms,
+             int kept_blocks = 1)
+      : engine_(engine),
+        view_(view),
+        dim_(dim),
+        kept_(scratch.take<Block>(kept_blocks), kept_blocks) {
+    const int keys = engine.key_block;
     const bool has_pairs = engine.has_pairs();
-    if (forms != kTransposed || !has_pairs) rows_ = scratch.matrix<Real>(block, engine.words(dim));
-    if (forms == kRows || !has_pairs) return;
-    interleaved_ = scratch.matrix<Real>(engine.words(block), dim);
-    if (engine.needs_contiguous_depth) transposed_ = scratch.matrix<Real>(dim, engine.words(block));
+    const bool interleaves = forms != kRows && has_pairs;
+    const auto take_interleaved = [&] { return scratch.matrix<Real>(engine.words(keys), dim); };
+    const bool transposes = interleaves && engine.needs_contiguous_depth;
+    const Matrix<Real> staging = transposes ? take_interleaved() : Matrix<Real>{};
+    for (Block& block : kept_) {
+      block = {};
+      if (forms != kTransposed || !has_pairs)
+        block.rows = scratch.matrix<Real>(keys, engine.words(dim));
+      if (interleaves) block.interleaved = transposes ? staging : take_interleaved();
+      if (transposes) block.transposed = scratch.matrix<Real>(dim, engine.words(keys));
+    }
   }
 
-  // `keys` begins and ends at whole granules.
+  bool holds(const Group& group, Interval keys) const {
+    const Block& block = place_of(keys);
+    return block.sequence == group.sequence && block.key_head == group.key_head &&
+           block.keys.contains(keys);
+  }
+
+  // `keys` lie in one block, and begin and end at whole granules.
   void load(const Group& group, Interval keys) {
-    first_key_ = keys.begin;
+    Block& block = place_of(keys);
+    block_ = &block;
+    if (holds(group, keys)) return;
+    block.sequence = group.sequence;
+    block.key_head = group.key_head;
+    block.keys = keys;
     const Rows rows = finder_.keys_to_read(view_, dim_, group, keys);
-    if (rows_.data) engine_.pack_rows(rows, keys.size(), rows_);
-    if (interleaved_.data) engine_.pack_interleaved(rows, keys.size(), interleaved_);
-    if (transposed_.data) {
-      engine_.transpose(interleaved_, engine_.words(keys.size()), dim_, transposed_);
+    if (block.rows.data) engine_.pack_rows(rows, keys.size(), block.rows);
+    if (block.interleaved.data) engine_.pack_interleaved(rows, keys.size(), block.interleaved);
+    if (block.transposed.data) {
+      engine_.transpose(block.interleaved, engine_.words(keys.size()), dim_, block.transposed);
     }
   }
 
   // [key][word along dim]
-  LeftOperand<Real> rows_from(int key) const { return {rows_[key - first_key_], rows_.stride, 1}; }
+  LeftOperand<Real> rows_from(int key) const {
+    return {block_->rows[key - block_->keys.begin], block_->rows.stride, 1};
+  }
 
   // [dim][word along keys]
   LeftOperand<Real> transposed_from(int key) const {
-    const int word = engine_.words(key - first_key_);
-    if (transposed_.data) return {transposed_.data + word, transposed_.stride, 1};
-    const Matrix<Real>& words = interleaved_.data ? interleaved_ : rows_;
+    const int word = engine_.words(key - block_->keys.begin);
+    if (block_->transposed.data)
+      return {block_->transposed.data + word, block_->transposed.stride, 1};
+    const Matrix<Real>& words = block_->interleaved.data ? block_->interleaved : block_->rows;
     return {words[word], 1, words.stride};
   }
 
  private:
+  struct Block {
+    int sequence = -1;
+    int key_head = 0;
+    Interval keys;
+    Matrix<Real> rows, interleaved, transposed;
+  };
+
+  Block& place_of(Interval keys) const {
+    return kept_[keys.begin / engine_.key_block % kept_.size()];
+  }
+
   const Engine<Real>& engine_;
   View view_;
   int dim_;
-  int first_key_ = 0;
-  Matrix<Real> rows_, interleaved_, transposed_;
+  std::span<Block> kept_;
+  const Block* block_ = nullptr;
   RowFinder finder_;
 };
 
@@ -140,7 +178,7 @@ class KeysInPlace {
 
   // A copy holds only one key head.
   FewQueries find(const Group& group, int key_heads, Interval keys) {
-    constexpr int kBytesAhead = 2 << 10;  // In each stream.
+    constexpr int kBytesAhead = 2 << 10;  // In each of four streams.
     Rows rows = finder_.keys_to_read(view_, dim_, group, keys);
     if (copy_.data) {
       plain_.pack_rows(rows, rows.count, copy_);
@@ -148,10 +186,15 @@ class KeysInPlace {
     }
     const int size = size_of(view_.dtype);
     const int tokens = key_heads > 1 ? group.queries.length : 1;
+    const bool is_one_stream = group.rows() == key_heads && view_.head_stride > view_.token_stride;
+    const int row_bytes = greater(dim_ * size, 1);
+    const int lead = is_one_stream ? clamp(4 * kBytesAhead / row_bytes, 4, 64)
+                                   : clamp(kBytesAhead / row_bytes, 1, 12 * key_heads);
     return {.rows = rows,
             .upcoming = {},
-            .lead = clamp(kBytesAhead / greater(dim_ * size, 1), 1, 12 * key_heads),
+            .lead = lead,
             .head_step = view_.head_stride * size,
+            .is_one_stream = is_one_stream,
             .key_heads = key_heads,
             .tokens = tokens,
             .group = static_cast<int>(group.rows()) / (tokens * key_heads)};

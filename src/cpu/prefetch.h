@@ -4,6 +4,7 @@
 // Without this, short sequences spend a quarter of their time waiting for memory.
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "cpu/group.h"
@@ -12,82 +13,75 @@ namespace tilewise::cpu {
 
 class Prefetcher {
  public:
-  Prefetcher(const Problem& problem, int key_block) : problem_(problem), key_block_(key_block) {}
+  explicit Prefetcher(const Problem& problem) : problem_(problem) {}
   Prefetcher(const Prefetcher&) = delete;
   Prefetcher& operator=(const Prefetcher&) = delete;
 
   Upcoming* upcoming() { return &upcoming_; }
 
-  // For the products that come just before a tile's bias is read.
-  Upcoming* before_scores(const Group& group, RowRange rows, Interval keys) {
-    const ScoreView& bias = problem_.bias;
-    if (!bias || bias.key_stride != 1 || bias.query_stride == 0) return upcoming();
-    const Interval tokens = group.tokens_of(rows);
-    const int size = size_of(bias.dtype);
-    const int heads = bias.head_stride == 0 ? 1 : lesser(group.heads, kMaxBiasRuns);
-    for (int i = 0; i < heads; ++i) {
-      bias_runs_[i] = {
-          address(bias, group.sequence, group.first_head + i, tokens.begin, keys.begin),
-          bias.query_stride * size, tokens.size(), keys.size() * size};
-    }
-    bias_ = {bias_runs_.data(), bias_runs_.data() + heads};
-    return &bias_;
-  }
+  // What is added is wanted after this block of keys, and what is rushed after this step of a
+  // panel. It goes first. What has not been fetched by then is dropped.
+  void begin_block() { upcoming_.next = upcoming_.end = added_ = &runs_[kMaxRushed]; }
+  void begin_step() { upcoming_.next = added_ = std::max(upcoming_.next, added_); }
 
-  // Queues the block after this one. True once per tile, when it is time to add what follows.
-  bool begin_block(const Tile& tile, int block) {
-    const int last_call = greater(0, tile.blocks(key_block_).count - 2);
-    if (block > last_call) return false;
-    upcoming_ = {runs_.data(), runs_.data()};
-    add_keys(tile, block + 1);
-    return block == last_call;
-  }
-
-  void add_keys(const Tile& tile, int block) {
-    const Group& group = tile.group;
-    group.for_each_key_run(tile.keys_at(block, key_block_), [&](Slot slot, int count) {
-      add(problem_.k, problem_.head_dim, slot.entry, {slot.token, count}, group.key_head);
+  void add_keys(const Group& group, Interval keys) {
+    group.for_each_key_run(keys, [&](Slot slot, int count) {
+      add(run(problem_.k, problem_.head_dim, slot.entry, {slot.token, count}, group.key_head));
       if (problem_.v_within_k) return;
-      add(problem_.v, problem_.value_dim, slot.entry, {slot.token, count}, group.key_head);
+      add(run(problem_.v, problem_.value_dim, slot.entry, {slot.token, count}, group.key_head));
     });
   }
 
-  // Where this block's gradients will be written.
-  void add_key_gradients(const BackwardProblem& problem, const Tile& tile, int block) {
-    const Group& group = tile.group;
-    const Interval keys = tile.keys_at(block, key_block_);
-    const Extent tokens{group.keys.begin + keys.begin, keys.size()};
-    add(problem.grad_k, problem.head_dim, group.sequence, tokens, group.key_head);
-    add(problem.grad_v, problem.value_dim, group.sequence, tokens, group.key_head);
+  void add_queries(const View& view, int dim, const Group& group, RowRange rows) {
+    for_each_head(view, dim, group, rows, [&](const Run& head) { add(head); });
+  }
+  void rush_queries(const View& view, int dim, const Group& group, RowRange rows) {
+    for_each_head(view, dim, group, rows, [&](const Run& head) { rush(head); });
   }
 
-  void add_queries(const View& view, int dim, const Tile& tile) {
-    const Group& group = tile.group;
-    const Interval span = group.tokens_of(tile.rows);
-    const Extent tokens{group.queries.begin + span.begin, span.size()};
-    for (int head = 0; head < group.heads && !full(); ++head) {
-      add(view, dim, group.sequence, tokens, group.first_head + head);
+  void rush_bias(const Group& group, RowRange rows, Interval keys) {
+    const ScoreView& bias = problem_.bias;
+    if (!bias || bias.key_stride != 1 || bias.query_stride == 0) return;
+    const Interval tokens = group.tokens_of(rows);
+    const int size = size_of(bias.dtype);
+    for (int i = 0; i < (bias.head_stride == 0 ? 1 : lesser(group.heads, kPanelRows)); ++i) {
+      rush({address(bias, group.sequence, group.first_head + i, tokens.begin, keys.begin),
+            bias.query_stride * size, tokens.size(), keys.size() * size});
     }
   }
 
  private:
-  static constexpr int kMaxBiasRuns = 16;
+  using Run = Upcoming::Run;
+  static constexpr int kMaxRushed = 128;
 
-  bool full() const { return upcoming_.end == runs_.data() + runs_.size(); }
-
-  void add(const View& view, int dim, int sequence, Extent tokens, int head) {
-    if (!view || view.dim_stride != 1 || tokens.length == 0 || full()) return;
+  static Run run(const View& view, int dim, int sequence, Extent tokens, int head) {
+    if (!view || view.dim_stride != 1 || tokens.length == 0) return {};
     const int size = size_of(view.dtype);
-    *upcoming_.end++ = {address(view, sequence, tokens.begin, head), view.token_stride * size,
-                        tokens.length, dim * size};
+    return {address(view, sequence, tokens.begin, head), view.token_stride * size, tokens.length,
+            dim * size};
+  }
+
+  template <class Visit>
+  static void for_each_head(const View& view, int dim, const Group& group, RowRange rows,
+                            Visit visit) {
+    const Interval span = group.tokens_of(rows);
+    const Extent tokens{group.queries.begin + span.begin, span.size()};
+    for (int head = 0; head < lesser(group.heads, kPanelRows); ++head) {
+      visit(run(view, dim, group.sequence, tokens, group.first_head + head));
+    }
+  }
+
+  void add(const Run& run) {
+    if (run.rows > 0 && upcoming_.end != runs_.data() + runs_.size()) *upcoming_.end++ = run;
+  }
+  void rush(const Run& run) {
+    if (run.rows > 0 && upcoming_.next != runs_.data()) *--upcoming_.next = run;
   }
 
   const Problem& problem_;
-  int key_block_;
-  std::array<Upcoming::Run, kMaxKeyBlock + 48> runs_;  // A page can be a single key.
-  Upcoming upcoming_ = {runs_.data(), runs_.data()};
-  std::array<Upcoming::Run, kMaxBiasRuns> bias_runs_;
-  Upcoming bias_;
+  std::array<Run, kMaxRushed + kMaxKeyBlock + 48> runs_;  // A page can be a single key.
+  Run* added_ = &runs_[kMaxRushed];
+  Upcoming upcoming_ = {added_, added_};
 };
 
 }  // namespace tilewise::cpu

@@ -12,6 +12,8 @@ namespace {
 constexpr int kMaxPanels = 16;
 constexpr int kTasksPerThread = 2;  // At least, so that the last ones end close together.
 constexpr int kMaxSplits = 32;
+// From this many multiply-adds, idle threads take over panels of a forward's task.
+constexpr double kLongPanel = 4e6;
 
 i64 second_level_cache_bytes() {
 #ifdef _SC_LEVEL2_CACHE_SIZE
@@ -50,9 +52,10 @@ double backward_bytes(const Problem& problem, const Group& group) {
 }
 
 // More panels share the cost of packing each block of keys; fewer spread the work.
-int panels_per_task(int most, double panel_work, double work, int threads) {
+int panels_per_task(int most, double panel_work, double work, int threads,
+                    int tasks_per_thread = kTasksPerThread) {
   int panels = most;
-  while (threads > 1 && panels > 1 && panels * panel_work * threads * kTasksPerThread > work) {
+  while (threads > 1 && panels > 1 && panels * panel_work * threads * tasks_per_thread > work) {
     panels /= 2;
   }
   return panels;
@@ -75,6 +78,16 @@ int most_key_heads(const Group& group) {
   return static_cast<int>(std::bit_floor(static_cast<u64>(kPanelRows / group.rows())));
 }
 
+// All of a group's blocks of keys, if they fit in the cache and enough panels use them. Or none.
+int blocks_to_keep(const Problem& problem, const ForwardNeeds& needs) {
+  if (problem.batch == 0 || is_ragged(problem)) return 0;
+  const Group group = Group::of(problem, 0, 0);
+  const Blocks blocks =
+      Blocks::covering(group.visible_keys(), {}, needs.key_block, needs.key_block);
+  const bool fits = blocks.count * needs.block_bytes <= second_level_cache_bytes() / 2;
+  return fits && panels_of(group) > 2 ? blocks.count : 0;
+}
+
 }  // namespace
 
 int panels_in_cache(i64 panel_bytes) {
@@ -82,11 +95,12 @@ int panels_in_cache(i64 panel_bytes) {
   return static_cast<int>(std::bit_floor(static_cast<u32>(panels)));
 }
 
-ForwardSchedule::ForwardSchedule(const Problem& problem, const Selection& selection, int max_panels,
-                                 bool in_place)
-    : problem_(problem), sequences_(problem.batch) {
+ForwardSchedule::ForwardSchedule(const Problem& problem, const Selection& selection,
+                                 const ForwardNeeds& needs)
+    : problem_(problem), sequences_(problem.batch), kept_blocks_(blocks_to_keep(problem, needs)) {
   const double work = total_work(problem, selection);
   threads_ = threads_for(work);
+  const int max_panels = keeps_keys() ? 1 : panels_in_cache(needs.panel_bytes);
   for (int i = 0; i < problem.batch; ++i) {
     const Group group = Group::of(problem, i, 0);
     Sequence& sequence = sequences_[i];
@@ -98,12 +112,15 @@ ForwardSchedule::ForwardSchedule(const Problem& problem, const Selection& select
     const i64 pieces = panels_of(group) * sequence.splits.count;
     const double panel_work = work_of(problem, group) / static_cast<double>(pieces);
     if (group.has_few_rows) {
-      sequence.key_heads =
-          lesser(panels_per_task(in_place ? most_key_heads(group) : 1, panel_work, work, threads_),
-                 problem.key_heads);
+      sequence.key_heads = lesser(
+          panels_per_task(needs.in_place ? most_key_heads(group) : 1, panel_work, work, threads_),
+          problem.key_heads);
     } else {
-      const int panels = panels_per_task(max_panels, panel_work, work, threads_);
+      const bool is_long = panel_work > kLongPanel;
+      const int panels =
+          panels_per_task(max_panels, panel_work, work, threads_, is_long ? 1 : kTasksPerThread);
       sequence.panels = static_cast<int>(lesser<i64>(panels, panels_of(group)));
+      has_long_tiles_ |= is_long && sequence.panels > 1;
     }
     sequence.tiles = ceil_div<i64>(panels_of(group), sequence.panels);
     sequence.head_runs = ceil_div(problem.key_heads, sequence.key_heads);
@@ -116,7 +133,8 @@ ForwardSchedule::ForwardSchedule(const Problem& problem, const Selection& select
 }
 
 Deal ForwardSchedule::deal() const {
-  return is_ragged(problem_) || problem_.mask.hides_keys() ? Deal::kInTurn : Deal::kInRuns;
+  return is_ragged(problem_) || (problem_.mask.hides_keys() && !keeps_keys()) ? Deal::kInTurn
+                                                                              : Deal::kInRuns;
 }
 
 // The last tiles go first: under a causal mask they are the longest.
@@ -143,6 +161,19 @@ ForwardTask ForwardSchedule::task(i64 index) const {
   return task;
 }
 
+// From one tile to the next, neither end of the keys rises.
+KeyDuties BackwardTask::duties(i64 index, int key_block) const {
+  const int all = group.keys.length;
+  const auto begin = [&](i64 i) {
+    return i < 0 ? all : i + 1 >= tiles ? 0 : round_down(tile(i).keys.begin, key_block);
+  };
+  const auto end = [&](i64 i) {
+    return i == tiles ? 0 : clamp(round_up(tile(i).keys.end, key_block), begin(i - 1), all);
+  };
+  const Interval visits{begin(index), end(index)};
+  return {visits, {visits.begin, begin(index - 1)}, {end(index + 1), visits.end}};
+}
+
 BackwardSchedule::BackwardSchedule(const Problem& problem, const Selection& selection,
                                    int max_panels)
     : problem_(problem) {
@@ -163,14 +194,15 @@ BackwardSchedule::BackwardSchedule(const Problem& problem, const Selection& sele
   threads_ = threads_for(2.5 * work);  // Five products, to the forward's two.
   stays_in_caches_ = bytes <= static_cast<double>(threads_ * second_level_cache_bytes());
 
-  // Shared are the groups that exceed a thread's share, and the last round or two.
+  // Shared are the groups that exceed a thread's share, and the last two or three rounds: a slow
+  // core that took a whole group then would end long after the others.
   const i64 groups = std::ssize(by_work_) * problem.key_heads;
   const auto work_at = [&](i64 rank) { return works[by_work_[rank / problem.key_heads]]; };
   while (first_whole_group_ < groups && work_at(first_whole_group_) * threads_ > 1.001 * work) {
     ++first_whole_group_;
   }
   const i64 rounds = (groups - first_whole_group_) / threads_;
-  whole_groups_ = threads_ == 1 ? groups : greater<i64>(rounds - 1, 0) * threads_;
+  whole_groups_ = threads_ == 1 ? groups : greater<i64>(rounds - 2, rounds > 1 ? 1 : 0) * threads_;
 
   i64 most_tiles = 0;
   const auto share = [&](i64 rank) {

@@ -29,14 +29,24 @@ struct ForwardTask {
   Split split;
 };
 
+// What a forward's kernels need.
+struct ForwardNeeds {
+  i64 panel_bytes = 0;
+  i64 block_bytes = 0;  // Of K and V, packed.
+  int key_block = 0;
+  bool in_place = false;  // They read keys where they lie, so groups of few rows can share panels.
+};
+
+// Either a tile's panels stay in the cache and the keys stream past or, if a group's keys fit, they
+// stay and each task is one panel. Such small tasks end together even if some cores are slow.
 class ForwardSchedule {
  public:
-  // Groups of few rows share panels only if the kernels can read keys where they lie.
-  ForwardSchedule(const Problem& problem, const Selection& selection, int max_panels,
-                  bool in_place);
+  ForwardSchedule(const Problem& problem, const Selection& selection, const ForwardNeeds& needs);
 
+  int kept_blocks() const { return greater(kept_blocks_, 1); }
   int threads() const { return threads_; }
   int max_panels() const { return max_panels_; }
+  bool has_long_tiles() const { return has_long_tiles_; }  // Worth cutting in mid-course.
   i64 tasks() const { return tasks_; }
   Deal deal() const;
   ForwardTask task(i64 index) const;
@@ -54,13 +64,24 @@ class ForwardSchedule {
     Blocks splits;
   };
 
+  bool keeps_keys() const { return kept_blocks_ > 0; }
+
   const Problem& problem_;
   std::vector<Sequence> sequences_;
+  int kept_blocks_;
 
   int threads_ = 1;
   int max_panels_ = 1;
+  bool has_long_tiles_ = false;
   i64 tasks_ = 0;
   i64 parts_ = 0;
+};
+
+// What a tile does to dK and dV. Each range begins at a block, and the tiles' visits leave no gap.
+struct KeyDuties {
+  Interval visits;
+  Interval zeroes;  // No tile before it visits these,
+  Interval stores;  // and none after it these.
 };
 
 // Some of one group's tiles, each a run of panels against all the keys that it sees.
@@ -76,6 +97,7 @@ struct BackwardTask {
   Tile tile(i64 index) const {
     return Tile::of(group, group.run(tiles - 1 - index, panels * kPanelRows));
   }
+  KeyDuties duties(i64 index, int key_block) const;
 };
 
 // A thread takes whole groups where that keeps all threads busy. The other groups are shared: each

@@ -32,8 +32,9 @@ class ScoreGradients {
       grad_scores_right_ = panel_matrix<Real>(scratch, engine.words(engine.key_block));
     }
     if (!engine.packs_in_place()) {
-      weights_ = scratch.matrix<Real>(engine.key_block, engine.words(kPanelRows));
-      grad_scores_ = scratch.matrix<Real>(engine.key_block, engine.words(kPanelRows));
+      const int words = engine.joined_panels * engine.words(kPanelRows);
+      weights_ = scratch.matrix<Real>(engine.key_block, words);
+      grad_scores_ = scratch.matrix<Real>(engine.key_block, words);
     }
     if (target == kBias || !problem.captured_gradients.empty()) grad_new_scores_ = take_tile();
   }
@@ -76,8 +77,11 @@ class ScoreGradients {
     tickets_.draw(group, block);
   }
 
-  // For the keys that visible() has just given.
-  void compute(const GradientPanel<Real>& panel, Interval keys, Upcoming* upcoming = nullptr) {
+  // For the keys that visible() has just given. The left operands of joined panels lie side by
+  // side, each in its `place`.
+  void compute(const GradientPanel<Real>& panel, Interval keys, int place = 0,
+               Upcoming* upcoming = nullptr) {
+    first_word_ = place * engine_.words(kPanelRows);
     const int queries = engine_.padded(panel.rows.count);
     const auto product = [&](Piece piece, const KeyOperand<Real>& a, Matrix<Real> b, Matrix<Real> c,
                              int dim) {
@@ -100,8 +104,8 @@ class ScoreGradients {
         .grad_weights = grad_weights_,
         .slopes = slopes_,
         .lanes = &panel.statistics,
-        .weights = weights_,
-        .grad_scores = grad_scores_,
+        .weights = weights_.from(0, first_word_),
+        .grad_scores = grad_scores_.from(0, first_word_),
         .grad_scores_right = grad_scores_right_,
         .grad_new_scores = grad_new_scores_,
         .refines_delta = problem_.dtype == kRealType<Real> && keys.contains(panel.keys_of_any)};
@@ -146,7 +150,7 @@ class ScoreGradients {
   Matrix<Real> take_tile() { return panel_matrix<Real>(scratch_, engine_.key_block); }
 
   LeftOperand<Real> left(Matrix<Real> tile, int key, int lane) const {
-    return {tile[key] + engine_.words(lane), tile.stride};
+    return {tile[key] + first_word_ + engine_.words(lane), tile.stride};
   }
 
   // The forward sums the dot products of few rows in another order. A huge score that differs from
@@ -207,6 +211,7 @@ class ScoreGradients {
   KeysInPlace<Real> k_in_place_{engine_, scratch_, problem_.k, problem_.head_dim};
   KeyTickets tickets_{problem_};
   RowFinder finder_;
+  int first_word_ = 0;
 };
 
 }  // namespace tilewise::cpu

@@ -123,6 +123,11 @@ int threads_for(double work) {
   return static_cast<int>(std::clamp<double>(work / work_per_thread, 1, max_threads()));
 }
 
+void Patience::wait() {
+  constexpr int kLooksBeforeYielding = 1 << 14;
+  if (++looks_ > kLooksBeforeYielding) std::this_thread::yield();
+}
+
 struct TaskQueue::Shared {
   // A hand's first task is always its owner's, so a short call touches no counter.
   struct alignas(64) Hand {
@@ -171,12 +176,12 @@ std::optional<i64> TaskQueue::peek() const {
 }
 
 void TaskQueue::wait_for(const Progress& progress, int value) const {
-  constexpr int kLooksBeforeYielding = 1 << 14;
-  for (i64 looks = 0; progress.reached.load(std::memory_order_acquire) < value; ++looks) {
-    if (shared_.failed) return;
-    if (looks > kLooksBeforeYielding) std::this_thread::yield();
-  }
+  Patience patience;
+  while (progress.reached.load(std::memory_order_acquire) < value && !shared_.failed)
+    patience.wait();
 }
+
+void TaskQueue::abandon() { shared_.failed = true; }
 
 void TaskQueue::checkpoint(void (*resume)()) {
   constexpr u32 kCheckpointsPerLook = 16;
@@ -200,6 +205,7 @@ void run_workers(int threads, i64 tasks, Deal deal, const std::function<void(Tas
   const auto wanted = static_cast<int>(lesser<i64>(threads, tasks));
   TaskQueue::Shared shared{tasks, deal, std::vector<TaskQueue::Shared::Hand>(wanted)};
   std::exception_ptr failure;
+  std::atomic_flag has_failure;
   const auto work = [&](int thread, int team) noexcept {
     if (thread >= wanted) return;
     const Modes modes = current_modes();
@@ -207,8 +213,10 @@ void run_workers(int threads, i64 tasks, Deal deal, const std::function<void(Tas
     try {
       TaskQueue queue(shared, thread, lesser(wanted, team));
       worker(queue);
+    } catch (const Abandoned&) {  // NOLINT(bugprone-empty-catch): another thread has the cause.
     } catch (...) {
-      if (!shared.failed.exchange(true)) failure = std::current_exception();
+      if (!has_failure.test_and_set()) failure = std::current_exception();
+      shared.failed = true;
     }
     set_modes(modes);
   };

@@ -32,12 +32,22 @@ struct alignas(64) Progress {
   std::atomic<int> reached = -1;
 };
 
+// For a loop that waits on another thread. It spins at first, and then lets others have the core.
+class Patience {
+ public:
+  void wait();
+
+ private:
+  i64 looks_ = 0;
+};
+
 // One thread's view of the tasks, which are the numbers from 0 up to a count.
 class TaskQueue {
  public:
   struct Shared;
   TaskQueue(Shared& shared, int thread, int threads);
 
+  int threads() const { return threads_; }
   std::optional<i64> take();
   // What take() is likely to give next.
   std::optional<i64> peek() const;
@@ -46,6 +56,8 @@ class TaskQueue {
   // For the pauses in a long task. Throws if the call is interrupted, or another thread has thrown.
   // An interrupt check can run any code, so `resume`, if given, sets up the processor again.
   void checkpoint(void (*resume)() = nullptr);
+  // Stops the other threads early, for one that is about to throw.
+  void abandon();
 
  private:
   std::optional<i64> dealt(int thread, i64 place) const;

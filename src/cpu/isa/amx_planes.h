@@ -6,6 +6,7 @@
 // four products.
 //
 // A granule of 32 elements becomes 16 words of the first plane, then 16 of the second, and so on.
+// Word j holds the elements j and j + 16, so no value has to change lanes.
 #pragma once
 
 #include "cpu/isa/amx.h"
@@ -18,8 +19,8 @@ struct AmxPlanes : Avx512Floats<AmxPlanes<Unit, kPlaneCount>> {
   using Vec = VectorOf<float, 16>::Type;
   using Bits = VectorOf<u32, 16>::Type;
   static constexpr int kPlanes = kPlaneCount;
-  static constexpr int kPlaneProducts = 2 * kPlanes;
   static constexpr int kPerWord = 2;
+  static constexpr int kPairSpacing = kTileSide;
 
   // Only the upper half of each lane counts.
   struct Words {
@@ -39,16 +40,11 @@ struct AmxPlanes : Avx512Floats<AmxPlanes<Unit, kPlaneCount>> {
   }
 
   TILEWISE_INLINE static Words words_across(const Vec* rows) {
-    constexpr __mmask64 kLowerHalves = 0x3333333333333333;
-    const __m512i move_down = _mm512_set4_epi32(0x0f0e, 0x0b0a, 0x0706, 0x0302);
-    const Words even = split(rows[0]);
+    const Words first = split(rows[0]);
     Words words = split(rows[1]);
     TILEWISE_UNROLL
-    for (int i = 0; i < kPlanes; ++i) {
-      words.planes[i] = V::template as<Vec>(
-          _mm512_mask_shuffle_epi8(V::template as<__m512i>(words.planes[i]), kLowerHalves,
-                                   V::template as<__m512i>(even.planes[i]), move_down));
-    }
+    for (int i = 0; i < kPlanes; ++i)
+      words.planes[i] = V::upper_halves(first.planes[i], words.planes[i]);
     return words;
   }
 
@@ -62,20 +58,28 @@ struct AmxPlanes : Avx512Floats<AmxPlanes<Unit, kPlaneCount>> {
   }
 
   TILEWISE_INLINE static void store_along(float* row, int column, Vec x) {
-    constexpr VectorOf<u16, 32>::Type kUpperHalves = {1,  3,  5,  7,  9,  11, 13, 15,
-                                                      17, 19, 21, 23, 25, 27, 29, 31};
+    const bool is_upper = (column & kTileSide) != 0;
     const Words words = split(x);
     TILEWISE_UNROLL
     for (int i = 0; i < kPlanes; ++i) {
-      const __m512i halves = _mm512_permutexvar_epi16(V::template as<__m512i>(kUpperHalves),
-                                                      V::template as<__m512i>(words.planes[i]));
-      V::store(row + word_of(column, i), _mm512_castsi512_si256(halves));
+      const auto bits = V::template as<Bits>(words.planes[i]);
+      _mm512_mask_storeu_epi16(row + word_of(column, i), is_upper ? 0xaaaaaaaa : 0x55555555,
+                               V::template as<__m512i>(is_upper ? bits : bits >> 16));
     }
   }
 
-  TILEWISE_INLINE static void store_two_along(float* row, int column, Vec first, Vec second) {
-    store_along(row, column, first);
-    store_along(row, column + V::kLanes, second);
+  TILEWISE_INLINE static Words words_along(const Vec* two) { return words_across(two); }
+  TILEWISE_INLINE static void store_words_along(float* row, int column, Words words) {
+    TILEWISE_UNROLL
+    for (int i = 0; i < kPlanes; ++i) V::store(row + word_of(column, i), words.planes[i]);
+  }
+  TILEWISE_INLINE static Words cross(Words first, Words second, int half) {
+    TILEWISE_UNROLL
+    for (int i = 0; i < kPlanes; ++i) {
+      second.planes[i] = half == 0 ? V::lower_halves(first.planes[i], second.planes[i])
+                                   : V::upper_halves(first.planes[i], second.planes[i]);
+    }
+    return second;
   }
 
  private:
@@ -83,33 +87,29 @@ struct AmxPlanes : Avx512Floats<AmxPlanes<Unit, kPlaneCount>> {
     return V::template as<Vec>(V::template as<Bits>(x) & 0xffff0000);
   }
   TILEWISE_INLINE static i64 word_of(u32 element, int plane) {
-    const u32 pair = element / 2;
-    return pair + i64{pair / kTileSide * (kPlanes - 1) + plane} * kTileSide;
+    return element % kTileSide + i64{element / (2 * kTileSide) * kPlanes + plane} * kTileSide;
   }
 };
 
 template <class V>
-void pack_planes_along(const Rows& source, int count, Matrix<float> packed) {
-  with_key_element<V>(source.dtype, [=, rows = source]<class E>(E) {
-    const int width = round_up(rows.dim, 2 * kTileSide);
-    for (int row = 0; row < count; ++row) {
-      float* to = packed[row];
-      E::read(rows, row, width, [=](int column, auto x) TILEWISE_INLINE_LAMBDA {
-        V::store_along(to, column, E::decode(x));
-      });
-    }
+void pack_planes_along(const Rows& rows, int count, Matrix<float> packed) {
+  with_key_element<V>(rows.dtype, [&]<class E>(E) {
+    E::template read<2>(rows, count,
+                        [=](int row, int column, auto first, auto second) TILEWISE_INLINE_LAMBDA {
+                          const typename V::Vec two[] = {E::decode(first), E::decode(second)};
+                          V::store_words_along(packed[row], column, V::words_along(two));
+                        });
   });
 }
 
 template <class V>
-void pack_planes_across(const Rows& source, int count, Matrix<float> packed) {
-  with_key_element<V>(source.dtype, [=, rows = source]<class E>(E) {
-    for (int row = 0; row < count; row += 2) {
-      E::read_pair(rows, row, [=](int column, auto even, auto odd) TILEWISE_INLINE_LAMBDA {
-        const typename V::Vec pair[] = {E::decode(even), E::decode(odd)};
-        V::store_across(packed, row, column, V::words_across(pair));
-      });
-    }
+void pack_planes_across(const Rows& rows, int count, Matrix<float> packed) {
+  with_key_element<V>(rows.dtype, [&]<class E>(E) {
+    E::read_pairs(rows, count,
+                  [=](int row, int column, auto first, auto second) TILEWISE_INLINE_LAMBDA {
+                    const typename V::Vec pair[] = {E::decode(first), E::decode(second)};
+                    V::store_across(packed, row, column, V::words_across(pair));
+                  });
   });
 }
 
@@ -142,21 +142,22 @@ void multiply_planes(const Product<float>& given) {
   using V = AmxPlanes<Unit, kPlanes>;
   const Product<float> product = given;
   PendingSums<V> pending;
-  for_each_tile_block<Unit>(product, [&](auto tiles, int row, int column) TILEWISE_INLINE_LAMBDA {
-    if (product.is_c_far) tiles.fetch(product.c.from(row, column));
-    tiles.zero();
-    for (int word = 0; word < product.depth; word += kPlanes * kTileSide) {
-      multiply_granule<kPlanes>(tiles, [] {});
-      fetch_some<V>(product.upcoming);
-    }
-    if (!product.accumulate) return tiles.store(product.c.from(row, column));
-    pending.add_to(product);  // While the tile unit works.
-    tiles.store({pending.values[0], pending.kSide});
-    pending.row = row;
-    pending.column = column;
-    pending.rows = tiles.kRows * kTileSide;
-    pending.columns = tiles.kColumns * kTileSide;
-  });
+  for_each_tile_block<Unit, kPlanes>(
+      product, [&](auto tiles, int row, int column) TILEWISE_INLINE_LAMBDA {
+        if (product.is_c_far) tiles.fetch(product.c.from(row, column));
+        tiles.zero();
+        for (int word = 0; word < product.depth; word += kPlanes * kTileSide) {
+          tiles.add_granule([] {});
+          fetch_some<V>(product.upcoming);
+        }
+        if (!product.accumulate) return tiles.store(product.c.from(row, column));
+        pending.add_to(product);  // While the tile unit works.
+        tiles.store({pending.values[0], pending.kSide});
+        pending.row = row;
+        pending.column = column;
+        pending.rows = tiles.kRows * kTileSide;
+        pending.columns = tiles.kColumns * kTileSide;
+      });
   pending.add_to(product);
 }
 

@@ -13,48 +13,53 @@ namespace tilewise::cpu {
 constexpr int kStripSide = 2 * kTileSide;
 using Strip = float[kStripSide][kStripSide];
 
-// The products have the same rows and columns. For each two keys of each strip, this calls
-// visit(strips, row in them, key, first lane), with a strip for each product.
+// The products have the same rows and columns. The vector work on each strip comes in 32 parts, for
+// which this calls visit(strips, part, first key, first lane), with a strip for each product.
 template <class Unit, class V, std::size_t kProducts, class Visit>
-TILEWISE_INLINE void for_each_strip_row(const Product<float> (&products)[kProducts], Visit visit) {
+TILEWISE_INLINE void for_each_strip_part(const Product<float> (&products)[kProducts], Visit visit) {
+  constexpr int kParts = 32;
+  constexpr int kFractionBits = 8;
+  // One product's B fits in the first-level cache beside its results, but two of planes do not.
+  using Tiles = TileBlock<Unit, V::kPlanes, 2, 2, kProducts == 1 || V::kPlanes == 1>;
   alignas(64) Strip strips[2][kProducts];
   const int keys = products[0].rows;
   const int lanes = products[0].columns;
   int pauses = 0;
   for (const auto& product : products) {
-    pauses += 2 * V::kPlaneProducts * product.depth / (V::kPlanes * kTileSide);
+    pauses += Tiles::kPauses * product.depth / (V::kPlanes * kTileSide);
   }
-  const int rows_per_pause = 2 * ceil_div(kStripSide / 2, greater(pauses, 1));
+  const int parts_per_pause = (kParts << kFractionBits) / greater(pauses, 1);
 
   int ready = 0;  // The strips that the vector units are at, and how far they have come.
   int ready_key = 0;
   int ready_lane = 0;
-  int row = kStripSide;
-  const auto visit_rows = [&](int count) TILEWISE_INLINE_LAMBDA {
-    for (const int end = lesser(row + count, kStripSide); row < end; row += 2) {
-      visit(strips[ready], row, ready_key + row, ready_lane);
-    }
+  int part = kParts;
+  int due = 0;
+  const auto catch_up = [&](int parts) TILEWISE_INLINE_LAMBDA {
+    for (; part < parts; ++part) visit(strips[ready], part, ready_key, ready_lane);
   };
   for (int key = 0; key < keys; key += kStripSide) {
     for (int lane = 0; lane < lanes; lane += kStripSide) {
       for (std::size_t i = 0; i < kProducts; ++i) {
-        TileBlock<Unit, 2, 2> tiles(products[i], key, lane);
+        Tiles tiles(products[i], key, lane);
         tiles.zero();
         for (int word = 0; word < products[i].depth; word += V::kPlanes * kTileSide) {
-          multiply_granule<V::kPlanes>(
-              tiles, [&]() TILEWISE_INLINE_LAMBDA { visit_rows(rows_per_pause); });
+          tiles.add_granule([&]() TILEWISE_INLINE_LAMBDA {
+            due += parts_per_pause;
+            catch_up(lesser(due >> kFractionBits, kParts));
+          });
         }
         fetch_some<V>(products[i].upcoming);
         tiles.store({strips[1 - ready][i][0], kStripSide});
       }
-      visit_rows(kStripSide);
+      catch_up(kParts);
       ready = 1 - ready;
       ready_key = key;
       ready_lane = lane;
-      row = 0;
+      part = due = 0;
     }
   }
-  visit_rows(kStripSide);
+  catch_up(kParts);
 }
 
 // P = exp(S - m), with no search for a new maximum: m stays, or starts as 0. The sums tell
@@ -76,16 +81,17 @@ bool weigh_strips(const Product<float>& product, float scale, SoftmaxLanes<float
   Vec rounded_sums[kVectors] = {};
   const Vec residuals[kVectors] = {};
   with_weigher<V>(scale, references, residuals, [&](auto weigh) TILEWISE_INLINE_LAMBDA {
-    for_each_strip_row<Unit, V>({product}, [&, results](const Strip* dots, int row, int key,
-                                                        int lane) TILEWISE_INLINE_LAMBDA {
-      TILEWISE_UNROLL
-      for (int column = 0; column < kStripSide; column += V::kLanes) {
-        const int j = static_cast<u32>(lane + column) / V::kLanes;
-        const Vec weights[] = {weigh(j, V::load(dots[0][row] + column)),
-                               weigh(j, V::load(dots[0][row + 1] + column))};
-        sums[j] += weights[0] + weights[1];
-        V::store_across(results, key, lane + column, V::weights_to_words(weights, rounded_sums[j]));
-      }
+    // A part is one vector of words.
+    for_each_strip_part<Unit, V>({product}, [&, results](const Strip* dots, u32 part, int key,
+                                                         u32 lane) TILEWISE_INLINE_LAMBDA {
+      const int row = V::first_in_word(part / 2);
+      const u32 column = part % 2 * V::kLanes;
+      const u32 j = (lane + column) / V::kLanes;
+      const Vec weights[] = {weigh(j, V::load(dots[0][row] + column)),
+                             weigh(j, V::load(dots[0][row + V::kPairSpacing] + column))};
+      sums[j] += weights[0] + weights[1];
+      V::store_across(results, key + row, lane + column,
+                      V::weights_to_words(weights, rounded_sums[j]));
     });
   });
 
@@ -119,27 +125,32 @@ void differentiate_strips(const Product<float>& scores, const Product<float>& gr
     residuals[j] = V::load(tile.lanes->lse_residual + j * V::kLanes);
   }
   with_weigher<V>(tile.scores.scale, lse, residuals, [&](auto weigh) TILEWISE_INLINE_LAMBDA {
-    for_each_strip_row<Unit, V>({scores, grad_weights}, [&](const Strip* dots, int row, int key,
-                                                            int lane) TILEWISE_INLINE_LAMBDA {
-      Vec grad_scores[2][2];  // [vector of lanes][key]
+    // A part is one key. The second key of a word joins the first, as a right operand.
+    typename V::Words first = {};
+    for_each_strip_part<Unit, V>({scores, grad_weights}, [&](const Strip* dots, u32 part, int key,
+                                                             u32 lane) TILEWISE_INLINE_LAMBDA {
+      const int first_row = V::first_in_word(part / 2);
+      const int row = first_row + part % 2 * V::kPairSpacing;
+      Vec weights[2];
+      Vec grad_scores[2];
       TILEWISE_UNROLL
-      for (int i = 0; i < 2; ++i) {
-        Vec weights[2];
-        TILEWISE_UNROLL
-        for (int j = 0; j < 2; ++j) {
-          const int column = j * V::kLanes;
-          weights[j] =
-              weigh(static_cast<u32>(lane) / V::kLanes + j, V::load(dots[0][row + i] + column));
-          grad_scores[j][i] = weights[j] * (V::load(dots[1][row + i] + column) -
-                                            V::load(tile.lanes->delta + lane + column));
-        }
-        V::store_two_along(tile.weights[key + i], lane, weights[0], weights[1]);
-        V::store_two_along(tile.grad_scores[key + i], lane, grad_scores[0][i], grad_scores[1][i]);
+      for (int j = 0; j < 2; ++j) {
+        const int column = j * V::kLanes;
+        weights[j] = weigh(lane / V::kLanes + j, V::load(dots[0][row] + column));
+        grad_scores[j] = weights[j] * (V::load(dots[1][row] + column) -
+                                       V::load(tile.lanes->delta + lane + column));
+      }
+      const auto words = V::words_along(grad_scores);
+      V::store_words_along(tile.weights[key + row], lane, V::words_along(weights));
+      V::store_words_along(tile.grad_scores[key + row], lane, words);
+      if (part % 2 == 0) {
+        first = words;
+        return;
       }
       TILEWISE_UNROLL
       for (int j = 0; j < 2; ++j) {
-        V::store_across(tile.grad_scores_right, key, lane + j * V::kLanes,
-                        V::words_across(grad_scores[j]));
+        V::store_across(tile.grad_scores_right, key + first_row, lane + j * V::kLanes,
+                        V::cross(first, words, j));
       }
     });
   });

@@ -40,6 +40,7 @@ KernelSet tile_kernels() {
   set.bfloat16 = on_tiles<Unit, AmxPairs<Unit>>(set.bfloat16);
   set.bfloat16.key_block = 256;
   set.bfloat16.backward_key_block = 128;
+  set.bfloat16.joined_panels = 4;
   set.float32 = plane_kernels<Unit, 3>(set.plain);
   set.float16 = plane_kernels<Unit, 2>(set.plain);
   return set;

@@ -53,6 +53,21 @@ struct Avx512Floats : Vectors<V, float, 64> {
   static Halves to_float16(Vec x) {
     return V::template as<Halves>(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
   }
+
+  // Each lane takes that half of a, and then that half of b.
+  TILEWISE_INLINE static Vec upper_halves(Vec a, Vec b) {
+    return merge_swapped(b, 0x3333333333333333, a);
+  }
+  TILEWISE_INLINE static Vec lower_halves(Vec a, Vec b) {
+    return merge_swapped(a, 0xcccccccccccccccc, b);
+  }
+
+ private:
+  TILEWISE_INLINE static Vec merge_swapped(Vec kept, __mmask64 bytes, Vec swapped) {
+    const __m512i swap = _mm512_set4_epi32(0x0d0c0f0e, 0x09080b0a, 0x05040706, 0x01000302);
+    return V::template as<Vec>(_mm512_mask_shuffle_epi8(V::template as<__m512i>(kept), bytes,
+                                                        V::template as<__m512i>(swapped), swap));
+  }
 };
 
 }  // namespace tilewise::cpu

@@ -35,8 +35,10 @@ struct Bfloat16Pairs : Avx512Floats<V> {
     return words;
   }
 
+  static Halves to_bfloat16(Vec x) { return V::template as<Halves>(_mm512_cvtneps_pbh(x)); }
+
   static void store_along(float* row, int column, Vec x) {
-    V::store(row + column / 2, _mm512_cvtneps_pbh(x));
+    V::store(row + column / 2, to_bfloat16(x));
   }
 };
 
@@ -53,24 +55,24 @@ TILEWISE_INLINE void with_paired_element(DType dtype, Visit visit) {
 }
 
 template <class V>
-void pack_paired_rows(const Rows& source, int count, Matrix<float> packed) {
-  with_paired_element<V>(source.dtype, [=, rows = source]<class E>(E, auto bits) {
-    const int width = round_up(rows.dim, 2 * kMaxLanes);
-    for (int row = 0; row < count; ++row) {
-      float* to = packed[row];
-      E::read(rows, row, width, [=](int column, auto x) { V::store(to + column / 2, bits(x)); });
-    }
+void pack_paired_rows(const Rows& rows, int count, Matrix<float> packed) {
+  with_paired_element<V>(rows.dtype, [&]<class E>(E, auto bits) {
+    E::template read<2>(rows, count, [=](int row, u32 column, auto first, auto second) {
+      const auto low = _mm512_castsi256_si512(V::template as<__m256i>(bits(first)));
+      V::store(packed[row] + column / 2,
+               _mm512_inserti64x4(low, V::template as<__m256i>(bits(second)), 1));
+    });
   });
 }
 
 template <class V>
-void pack_paired_interleaved(const Rows& source, int count, Matrix<float> packed) {
-  with_paired_element<V>(source.dtype, [=, rows = source]<class E>(E, auto bits) {
-    for (int row = 0; row < count; row += 2) {
-      E::read_pair(rows, row, [bits, to = packed[row / 2]](int column, auto even, auto odd) {
-        V::store(to + column, V::widen(bits(even)) | V::widen(bits(odd)) << 16);
-      });
-    }
+void pack_paired_interleaved(const Rows& rows, int count, Matrix<float> packed) {
+  with_paired_element<V>(rows.dtype, [&]<class E>(E, auto bits) {
+    E::read_pairs(rows, count, [=](int row, int column, auto even, auto odd) {
+      V::store_across(
+          packed, row, column,
+          V::template as<typename V::Vec>(V::widen(bits(even)) | V::widen(bits(odd)) << 16));
+    });
   });
 }
 
@@ -82,6 +84,7 @@ KernelSet paired_kernels(void (*multiply)(const Product<float>&)) {
   kernels.granule = 2;
   kernels.pack_rows = pack_paired_rows<V>;
   kernels.pack_interleaved = pack_paired_interleaved<V>;
+  kernels.store_rows = store_rows<V>;
   kernels.multiply = multiply;
   kernels.softmax = softmax<V>;
   kernels.gradients = gradients<V>;

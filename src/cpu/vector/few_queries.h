@@ -11,6 +11,7 @@
 namespace tilewise::cpu {
 
 constexpr int kKeysAtOnce = 4;
+constexpr char kZeroRow[kMaxDim * sizeof(double)] = {};
 
 // A few keys' rows of one head, and the rows to fetch while they are read. Past the end of a block,
 // the rows are zeros.
@@ -153,9 +154,8 @@ class Lookahead {
 template <class V, class Visit>
 TILEWISE_INLINE void for_each_few(const FewQueries& given, Visit visit) {
   const FewQueries block = given;
-  const auto [rows, upcoming, lead, head_step, key_heads, tokens, group] = block;
+  const auto [rows, upcoming, lead, head_step, is_one_stream, key_heads, tokens, group] = block;
   if (rows.count == 0) return;
-  static constexpr char kZeros[kMaxDim * sizeof(double)] = {};
   const int spacing = ceil_div(rows.count, kKeysAtOnce);
   Lookahead<V> lookahead(block);
   for (int first = 0; first < spacing; ++first) {
@@ -164,7 +164,7 @@ TILEWISE_INLINE void for_each_few(const FewQueries& given, Visit visit) {
     TILEWISE_UNROLL
     for (int j = 0; j < kKeysAtOnce; ++j) {
       const bool exists = keys.key(j) < rows.count;
-      keys.now[j] = exists ? rows.starts[keys.key(j)] : kZeros;
+      keys.now[j] = exists ? rows.starts[keys.key(j)] : kZeroRow;
       steps[j] = exists ? head_step : 0;
     }
     for (int head = 0; head < key_heads; ++head) {

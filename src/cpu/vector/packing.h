@@ -54,8 +54,7 @@ struct Element {
   [[gnu::noinline]] static Stored gather(const Rows& rows, int row, int column) {
     const int count = row < rows.count ? lesser(V::kLanes, rows.dim - column) : 0;
     if (count <= 0) return Stored{};
-    if (count < V::kLanes && rows.dim_stride == 1)
-      return load_end(rows.starts[row], column, rows.dim);
+    if (rows.dim_stride == 1) return load_end(rows.starts[row], column, column + count);
     char bytes[sizeof(Stored)] = {};
     for (int i = 0; i < count; ++i) {
       std::memcpy(bytes + i * kBytes, address(rows, row, column + i), kBytes);
@@ -75,32 +74,56 @@ struct Element {
     }
   }
 
-  // Calls visit(column, stored) for every vector of a row, up to a padded width.
-  template <class Visit>
-  TILEWISE_INLINE static void read(const Rows& rows, int row, int width, Visit visit) {
-    int column = 0;
-    if (row < rows.count) {
-      const char* start = rows.starts[row];
-      for (const int whole = whole_columns(rows); column < whole; column += V::kLanes) {
-        visit(column, load(start, column));
+  // Calls visit(row, column, stored...) for every `kRun` vectors of so many rows, padded to kRun
+  // times kMaxLanes columns.
+  template <int kRun, class Visit>
+  TILEWISE_INLINE static void read(const Rows& rows, int count, Visit visit) {
+    constexpr int kStep = kRun * V::kLanes;
+    char* const* const starts = rows.starts;  // Copies, which no store can alias.
+    const int present = lesser(rows.count, count);
+    const int whole = round_down(whole_columns(rows), kStep);
+    const int width = round_up(rows.dim, kRun * kMaxLanes);
+    const auto visit_run = [&](int row, int column, auto get) TILEWISE_INLINE_LAMBDA {
+      if constexpr (kRun == 1) {
+        visit(row, column, get(column));
+      } else {
+        visit(row, column, get(column), get(column + V::kLanes));
+      }
+    };
+    for (int row = 0; row < present; ++row) {
+      const char* start = starts[row];
+      for (i64 column = 0; column < whole; column += kStep) {
+        visit_run(row, column, [=](int at) { return load(start, at); });
       }
     }
-    for (; column < width; column += V::kLanes) visit(column, gather(rows, row, column));
+    for (int row = whole < width ? 0 : present; row < count; ++row) {
+      for (int column = row < present ? whole : 0; column < width; column += kStep) {
+        visit_run(row, column, [&](int at) { return gather(rows, row, at); });
+      }
+    }
   }
 
-  // Calls visit(column, stored, stored) for every vector of a row and the next.
+  // Calls visit(row, column, stored, stored) for every vector of the two rows that share a word.
   template <class Visit>
-  TILEWISE_INLINE static void read_pair(const Rows& rows, int row, Visit visit) {
-    int column = 0;
-    if (row + 1 < rows.count) {
-      const char* even = rows.starts[row];
-      const char* odd = rows.starts[row + 1];
-      for (const int whole = whole_columns(rows); column < whole; column += V::kLanes) {
-        visit(column, load(even, column), load(odd, column));
+  TILEWISE_INLINE static void read_pairs(const Rows& rows, int count, Visit visit) {
+    char* const* const starts = rows.starts;
+    const int present = rows.count;
+    const int whole = whole_columns(rows);
+    const int dim = rows.dim;
+    for (int word = 0; 2 * word < count; ++word) {
+      const int row = V::first_in_word(word);
+      const int later = row + V::kPairSpacing;
+      int column = 0;
+      if (later < present) {
+        const char* first = starts[row];
+        const char* second = starts[later];
+        for (; column < whole; column += V::kLanes) {
+          visit(row, column, load(first, column), load(second, column));
+        }
       }
-    }
-    for (; column < rows.dim; column += V::kLanes) {
-      visit(column, gather(rows, row, column), gather(rows, row + 1, column));
+      for (; column < dim; column += V::kLanes) {
+        visit(row, column, gather(rows, row, column), gather(rows, later, column));
+      }
     }
   }
 
@@ -135,42 +158,51 @@ TILEWISE_INLINE void with_key_element(DType dtype, Visit visit) {
 
 template <class V>
 void pack_rows(const Rows& rows, int count, Matrix<typename V::Real> packed) {
-  const int width = round_up(rows.dim, kMaxLanes);
-  with_key_element<V>(rows.dtype, [=]<class E>(E) {
-    for (int row = 0; row < count; ++row) {
-      auto* to = packed[row];
-      E::read(rows, row, width, [=](int column, auto x) { V::store(to + column, E::decode(x)); });
-    }
+  with_key_element<V>(rows.dtype, [&]<class E>(E) {
+    E::template read<1>(rows, count, [=](int row, int column, auto x) TILEWISE_INLINE_LAMBDA {
+      V::store(packed[row] + column, E::decode(x));
+    });
   });
 }
 
 template <class V>
 bool store_rows(Matrix<typename V::Real> from, const typename V::Real* factors, const Rows& rows) {
-  typename V::Vec zeros = {};  // Or NaN, once any result is not finite.
-  with_element<V>(rows.dtype, [=, &zeros]<class E>(E) {
+  using Vec = typename V::Vec;
+  typename V::Real total = 0;
+  with_element<V>(rows.dtype, [=, &rows, &total]<class E>(E) {
+    char* const* const starts = rows.starts;  // Copies, which no store can alias.
+    const int count = rows.count;
     const int whole = E::whole_columns(rows);
-    for (int row = 0; row < rows.count; ++row) {
-      const auto factor = V::splat(factors[row]);
-      char* start = rows.starts[row];
-      typename V::Vec row_zeros = {};
-      for (int column = 0; column < rows.dim; column += V::kLanes) {
-        const auto exact = V::load(from[row] + column) * factor;
-        const auto x = E::encode(exact);
-        if (column < whole) {
-          row_zeros = V::fma(exact, V::splat(0), row_zeros);
-          V::store(start + column * E::kBytes, x);
-        } else {
-          const auto used = V::template load_start<typename V::Vec>(
-              &exact, lesser(rows.dim - column, V::kLanes) * sizeof exact[0]);
-          row_zeros = V::fma(used, V::splat(0), row_zeros);
-          E::scatter(rows, row, column, x);
-        }
+    // Stores wait for their cache lines one after another, so the lines are asked for early.
+    constexpr int kBytesAhead = 2 << 10;
+    const int rows_ahead = 2 + kBytesAhead / greater<i64>(whole * E::kBytes, 128);
+    int fetched = 0;
+    Vec zeros = {};  // Or NaN, once any result is not finite.
+    for (int row = 0; row < count; ++row) {
+      for (; fetched < lesser(row + rows_ahead, count); ++fetched) {
+        for (i64 byte = 0; byte < whole * E::kBytes; byte += 64)
+          V::prefetch_to_write(starts[fetched] + byte);
+      }
+      const Vec factor = V::splat(factors[row]);
+      char* start = starts[row];
+      Vec row_zeros = {};
+      for (i64 column = 0; column < whole; column += V::kLanes) {
+        const Vec exact = V::load(from[row] + column) * factor;
+        row_zeros = V::fma(exact, Vec{}, row_zeros);
+        V::store(start + column * E::kBytes, E::encode(exact));
       }
       zeros += row_zeros;
     }
+    for (int row = 0; whole < rows.dim && row < count; ++row) {
+      for (int column = whole; column < rows.dim; column += V::kLanes) {
+        const Vec exact = V::load(from[row] + column) * factors[row];
+        const int bytes = lesser(rows.dim - column, V::kLanes) * sizeof exact[0];
+        zeros = V::fma(V::template load_start<Vec>(&exact, bytes), Vec{}, zeros);
+        E::scatter(rows, row, column, E::encode(exact));
+      }
+    }
+    for (int lane = 0; lane < V::kLanes; ++lane) total += zeros[lane];
   });
-  typename V::Real total = 0;
-  for (int lane = 0; lane < V::kLanes; ++lane) total += zeros[lane];
   return total == 0;
 }
 

@@ -9,7 +9,7 @@ namespace tilewise::cpu {
 // No more cache lines at once than a core can have in flight.
 template <class V>
 TILEWISE_INLINE void fetch_some(Upcoming* upcoming) {
-  constexpr int kLines = 12;
+  constexpr int kLines = 16;
   if (upcoming == nullptr || upcoming->next == upcoming->end) return;
   Upcoming::Run run = *upcoming->next;
   for (int lines = 0; lines < kLines && run.rows > 0;) {

@@ -151,20 +151,22 @@ TILEWISE_INLINE void softmax_columns(const ScoreTile<typename V::Real>& tile,
   Vec rounded_sums[kVectors] = {};
   const Vec residuals[kVectors] = {};
   with_weigher<V>(tile.scale, references, residuals, [&](auto weigh) TILEWISE_INLINE_LAMBDA {
-    for (int key = 0; key < keys; key += V::kPerWord) {
+    for (int word = 0; word * V::kPerWord < keys; ++word) {
+      const int key = V::first_in_word(word);
       TILEWISE_UNROLL
       for (int j = 0; j < kVectors; ++j) {
         Vec weights[V::kPerWord];
         TILEWISE_UNROLL
         for (int i = 0; i < V::kPerWord; ++i) {
-          weights[i] = weigh(j, V::load(values[key + i] + j * V::kLanes));
+          weights[i] = weigh(j, V::load(values[key + i * V::kPairSpacing] + j * V::kLanes));
           sums[j] += weights[i];
         }
         auto words = V::weights_to_words(weights, rounded_sums[j]);
         if (kVectors == 1 && dropout) [[unlikely]] {
           Vec unused = {};
           TILEWISE_UNROLL
-          for (int i = 0; i < V::kPerWord; ++i) weights[i] = dropout.apply(key + i, weights[i]);
+          for (int i = 0; i < V::kPerWord; ++i)
+            weights[i] = dropout.apply(key + i * V::kPairSpacing, weights[i]);
           words = V::weights_to_words(weights, unused);
         }
         V::store_across(results, key, first_lane + j * V::kLanes, words);
@@ -211,7 +213,7 @@ TILEWISE_INLINE typename V::Vec refined_delta(const GradientTile<typename V::Rea
                                               const DropoutLanes<V>& dropout,
                                               typename V::Vec keep_scale, int lane, Weigh weigh) {
   using Vec = typename V::Vec;
-  constexpr auto kRounding = 4 * std::numeric_limits<typename V::Real>::epsilon();
+  constexpr auto kRounding = 8 * std::numeric_limits<typename V::Real>::epsilon();
   const Vec delta = V::load(tile.lanes->delta + lane);
   Vec missing = V::splat(1);
   Vec excess = -V::load(tile.lanes->grad_lse + lane);
@@ -240,11 +242,12 @@ void gradients(const GradientTile<typename V::Real>& given, const DropoutTile& d
       const Vec delta = tile.refines_delta
                             ? refined_delta<V>(tile, dropout, keep_scale, lane, weigh)
                             : V::load(tile.lanes->delta + lane);
-      for (int first = 0; first < tile.scores.keys; first += V::kPerWord) {
+      for (int word = 0; word * V::kPerWord < tile.scores.keys; ++word) {
+        const int first = V::first_in_word(word);
         Vec grad_scores[V::kPerWord];
         TILEWISE_UNROLL
         for (int i = 0; i < V::kPerWord; ++i) {
-          const int key = first + i;
+          const int key = first + i * V::kPairSpacing;
           const Vec weight = weigh(0, V::load(scores[key] + lane));
           Vec kept = weight;
           Vec grad_weight = V::load(tile.grad_weights[key] + lane);

@@ -3,12 +3,26 @@
 
 #include "cpu/kernels.h"
 #include "cpu/vector/execute.h"
-#include "cpu/vector/few_queries.h"
+#include "cpu/vector/one_query.h"
 #include "cpu/vector/packing.h"
 #include "cpu/vector/products.h"
 #include "cpu/vector/softmax.h"
 
 namespace tilewise::cpu {
+
+template <class V>
+void decode_scores(const FewQueries& keys, Matrix<typename V::Real> queries,
+                   Matrix<typename V::Real> scores) {
+  (keys.is_one_stream ? one_query_scores<V> : few_scores<V>)(keys, queries, scores);
+}
+
+template <class V>
+void decode_outputs(const FewQueries& values, Matrix<typename V::Real> weights,
+                    const typename V::Real* rescale, Matrix<typename V::Real> sums,
+                    Matrix<typename V::Real> outputs) {
+  if (values.is_one_stream) return one_query_outputs<V>(values, weights, rescale, outputs);
+  few_outputs<V>(values, weights, rescale, sums, outputs);
+}
 
 template <class V>
 constexpr Kernels<typename V::Real> kernels_for() {
@@ -28,8 +42,8 @@ constexpr Kernels<typename V::Real> kernels_for() {
           .softmax = softmax<V>,
           .gradients = gradients<V>,
           .logarithms = logarithms<V>,
-          .few_scores = few_scores<V>,
-          .few_outputs = few_outputs<V>};
+          .few_scores = decode_scores<V>,
+          .few_outputs = decode_outputs<V>};
 }
 
 template <class Floats, class Doubles>

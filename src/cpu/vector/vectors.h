@@ -39,6 +39,7 @@ struct Vectors {
   static constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
   static constexpr int kTileVectors = 2;  // Six rows of this many must fit in the registers.
   static constexpr int kPerWord = 1;
+  static constexpr int kPairSpacing = 1;  // Of the elements that share a word.
   static constexpr bool kRoundsWeights = false;
   static constexpr Real kMaxSlack = 0;  // How far a score may pass the running maximum unnoticed.
 
@@ -69,7 +70,7 @@ struct Vectors {
   // Into the second-level cache, and into the first.
   TILEWISE_INLINE static void prefetch(const char* line) { __builtin_prefetch(line, 0, 2); }
   TILEWISE_INLINE static void prefetch_near(const char* line) { __builtin_prefetch(line); }
-  TILEWISE_INLINE static void prefetch_to_write(const Real* line) { __builtin_prefetch(line, 1); }
+  TILEWISE_INLINE static void prefetch_to_write(const void* line) { __builtin_prefetch(line, 1); }
   template <class To, class From>
   TILEWISE_INLINE static To as(From x) {
     return __builtin_bit_cast(To, x);
@@ -108,6 +109,9 @@ struct Vectors {
   }
 
   // The operand format. Products, the softmax and the gradients handle words only through these.
+  TILEWISE_INLINE static int first_in_word(u32 word) {
+    return word / V::kPairSpacing * V::kPairSpacing * V::kPerWord + word % V::kPairSpacing;
+  }
   TILEWISE_INLINE static Vec multiply_add(Vec a, Vec b, Vec c) { return V::fma(a, b, c); }
   TILEWISE_INLINE static Vec words_across(const Vec* rows) { return rows[0]; }
   // Where a word is narrower than its weights, this also adds what it holds to `rounded_sum`.

@@ -11,6 +11,7 @@
 
 #include "call.h"
 #include "cpu/cpu.h"
+#include "cpu/relief.h"
 #include "cpu/threads.h"
 #include "reference.h"
 #include "variants.h"
@@ -121,6 +122,22 @@ TEST(Cpu, DecodingFillsAPanelWithHeads) {
   }
 }
 
+// The head sizes take every width of the output's registers, and a part of a vector.
+TEST(Cpu, DecodingOneQueryForEachHeadWithHeadsFirst) {
+  for (const DType dtype : kTypes) {
+    for (const auto& [keys, dim] : {std::pair{3, 250}, {131, 72}, {300, 5}}) {
+      Call call(
+          {.dtype = dtype, .keys = {keys}, .key_heads = 3, .head_dim = dim, .value_dim = dim});
+      for (Array* array : {&call.k, &call.v}) {
+        Array moved(dtype, array->shape(), Strides::kHeadsFirst);
+        call.fill(moved, call.keys, [&](Index i) { return array->get(i); });
+        *array = moved;
+      }
+      expect_right(call);
+    }
+  }
+}
+
 // Tiles that are empty, full and mixed, shared by several heads, and a bias of more than one task.
 TEST(Cpu, MasksOverManyTiles) {
   for (u64 seed = 0; seed < 6; ++seed) {
@@ -187,6 +204,8 @@ TEST(Cpu, BitsDoNotDependOnThreads) {
       {.queries = {400}, .keys = {150}, .mask = {.left = 20, .bottom_right = false}},
       {.queries = {400}, .keys = {150}, .key_heads = 5, .mask = kCausal},
       {.queries = {300}, .keys = {130}, .key_heads = 2},
+      {.queries = {260}, .keys = {600}, .mask = {.left = 30, .right = 0}},
+      {.queries = {260}, .keys = {600}, .mask = {.chunk = 64, .bottom_right = false}},
       {.queries = {1}, .keys = {1100}, .key_heads = 5, .group_size = 4},
       {.queries = {12}, .keys = {2500}, .group_size = 2, .mask = kCausal},
       {.queries = {300, 300},
@@ -213,6 +232,24 @@ TEST(Cpu, BitsDoNotDependOnThreads) {
       }
     }
   }
+}
+
+// Three threads have eight long tiles, so the one that is left over takes a part of another's.
+TEST(Cpu, BitsDoNotDependOnWhoFinishesATile) {
+  const Call call({.dtype = kBFloat16,
+                   .queries = {1024},
+                   .keys = {2100},
+                   .packing = Packing::kPacked,
+                   .head_dim = 16,
+                   .value_dim = 16,
+                   .forward_only = true});
+  const auto forward = [&](int threads) {
+    Call done = call;
+    omp_set_num_threads(threads);
+    cpu::forward(done.problem());
+    return done;
+  };
+  EXPECT_TRUE(same_bits(forward(1), forward(3)));
 }
 
 TEST(Cpu, BitsDoNotDependOnBatchMates) {
@@ -452,6 +489,36 @@ TEST(Cpu, AnInterruptEndsEveryThreadsWork) {
   };
   EXPECT_THROW(cpu::run_workers(2, 2, cpu::Deal::kInTurn, for_ever), std::range_error);
   cpu::set_interrupt_check(nullptr);
+}
+
+// Thread 0 splits its work, and holds on to its own part until thread 1 has begun the other.
+void split_in_two(const std::function<void(cpu::TaskQueue&, int part)>& work) {
+  omp_set_num_threads(2);
+  cpu::Relief<int> relief;
+  std::atomic<bool> is_taken = false;
+  cpu::run_workers(2, 2, cpu::Deal::kInTurn, [&](cpu::TaskQueue& queue) {
+    const auto run_part = [&](int part) {
+      if (part == 1) is_taken = true;
+      while (!is_taken) std::this_thread::yield();
+      work(queue, part);
+    };
+    if (queue.take() == 0) relief.split(queue, 0, 1, run_part);
+    relief.serve(queue, nullptr, run_part);
+  });
+}
+
+TEST(Cpu, AnIdleThreadRelievesABusyOne) {
+  std::atomic<int> runs[2] = {};
+  split_in_two([&](cpu::TaskQueue& /*queue*/, int part) { ++runs[part]; });
+  EXPECT_EQ(runs[0], 1);
+  EXPECT_EQ(runs[1], 1);
+  for (const int failing : {0, 1}) {
+    const auto work = [failing](cpu::TaskQueue& queue, int part) {
+      if (part == failing) throw std::bad_alloc();
+      while (true) queue.checkpoint();
+    };
+    EXPECT_THROW(split_in_two(work), std::bad_alloc);
+  }
 }
 
 TEST(Cpu, EveryTaskIsTakenOnce) {
