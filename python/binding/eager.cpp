@@ -41,16 +41,15 @@ nb::tuple mapped(const nb::tuple& items, const auto& replacement) {
 
 }  // namespace
 
-nb::object Eager::attend(const nb::tuple& qkv, nb::tuple settings, nb::handle wants_lse,
+nb::object Eager::attend(const nb::tuple& qkv, const nb::tuple& settings, nb::handle wants_lse,
                          nb::handle cache) const {
   const Route route = torch_.route({qkv, settings, cache});
   if (route == Route::kDispatcher || (route == Route::kAutograd && !cache.is_none()))
     return nb::none();
-  settings = with_seed(settings, qkv[0]);
   const bool return_lse = is_truthy(wants_lse);
   if (route == Route::kDirect) {
-    const nb::tuple results =
-        forward(torch_, qkv, settings, return_lse ? Statistics::kLse : Statistics::kNone, cache);
+    const nb::tuple results = forward(torch_, qkv, with_seed(torch_, settings, qkv[0]),
+                                      return_lse ? Statistics::kLse : Statistics::kNone, cache);
     return nb::make_tuple(results[0], results[1]);
   }
   Row inputs = row_of({settings, nb::bool_(return_lse), qkv[0], qkv[1], qkv[2], settings[kSinks]});
@@ -85,10 +84,9 @@ nb::tuple Eager::differentiate(nb::handle context, nb::object grad_out, nb::hand
   });
 }
 
-nb::tuple Eager::with_seed(const nb::tuple& settings, nb::handle q) const {
+nb::tuple with_seed(const Torch& torch, const nb::tuple& settings, nb::handle q) {
   if (!settings[kDropoutSeed].is_none() || !is_truthy(settings[kDropoutRate])) return settings;
-  nb::object seed = torch_.draw_on_host(torch_.view(q, "q").device);
-  if (seed.is_none()) seed = draw_state_(q);
+  const nb::object seed = torch.draw_seed(q);
   return mapped(settings, [&](std::size_t place, nb::handle item) {
     return place == kDropoutSeed ? nb::handle(seed) : item;
   });
@@ -96,23 +94,24 @@ nb::tuple Eager::with_seed(const nb::tuple& settings, nb::handle q) const {
 
 nb::object forward_and_save(const Torch& torch, nb::handle context, const nb::tuple& settings,
                             bool return_lse, const nb::args& inputs) {
+  const nb::tuple seeded = with_seed(torch, settings, inputs[0]);
   const nb::tuple outputs = forward(
-      torch, inputs, settings, return_lse ? Statistics::kBoth : Statistics::kStacked, nb::none());
-  save(torch, context, inputs, outputs, settings);
+      torch, inputs, seeded, return_lse ? Statistics::kBoth : Statistics::kStacked, nb::none());
+  save(torch, context, inputs, outputs, settings, seeded[kDropoutSeed]);
   if (!return_lse) return outputs[0];
   context.attr("set_materialize_grads")(false);
   return nb::make_tuple(outputs[0], outputs[1]);
 }
 
 void save(const Torch& torch, nb::handle context, const nb::tuple& inputs, const nb::tuple& outputs,
-          const nb::tuple& settings) {
+          const nb::tuple& settings, nb::handle drawn) {
   Row tensors = row_of({inputs[0], inputs[1], inputs[2], outputs[0], outputs[1], outputs[2]});
-  const nb::tuple others =
-      mapped(settings, [&](std::size_t /*place*/, nb::handle item) -> nb::handle {
-        if (!torch.is_tensor(item)) return item;
-        tensors.push_back(item.ptr());
-        return Py_Ellipsis;
-      });
+  const nb::tuple others = mapped(settings, [&](std::size_t place, nb::handle item) -> nb::handle {
+    if (place == kDropoutSeed && item.is_none()) return drawn;
+    if (!torch.is_tensor(item)) return item;
+    tensors.push_back(item.ptr());
+    return Py_Ellipsis;
+  });
   nb::setattr(context, "settings", others);
   call_with(nb::getattr(context, "save_for_backward"), tensors);
 }

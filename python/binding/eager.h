@@ -13,32 +13,27 @@ namespace tilewise::python {
 class Eager {
  public:
   // `apply(settings, return_lse, q, k, v, sinks)` records a gradient; with masks, the bias and the
-  // captured tensors follow. `draw_state(q)` gives a dropout seed.
+  // captured tensors follow.
   // `dispatch_backward(given, settings, wanted)` is the backward for any other tensors.
-  Eager(const Torch& torch, nb::callable apply, nb::callable draw_state,
-        nb::callable dispatch_backward)
-      : torch_(torch),
-        apply_(std::move(apply)),
-        draw_state_(std::move(draw_state)),
-        dispatch_backward_(std::move(dispatch_backward)) {}
+  Eager(const Torch& torch, nb::callable apply, nb::callable dispatch_backward)
+      : torch_(torch), apply_(std::move(apply)), dispatch_backward_(std::move(dispatch_backward)) {}
 
   // Gives (out, lse), or None for a call that needs the dispatcher. Unless it is asked for, lse is
   // None.
-  nb::object attend(const nb::tuple& qkv, nb::tuple settings, nb::handle wants_lse,
+  nb::object attend(const nb::tuple& qkv, const nb::tuple& settings, nb::handle wants_lse,
                     nb::handle cache) const;
 
   // The backward of the Function behind `apply`.
   nb::tuple differentiate(nb::handle context, nb::object grad_out, nb::handle grad_lse) const;
 
-  // The settings, with a newly drawn seed if they have dropout and none.
-  nb::tuple with_seed(const nb::tuple& settings, nb::handle q) const;
-
  private:
   const Torch& torch_;
   nb::callable apply_;
-  nb::callable draw_state_;
   nb::callable dispatch_backward_;
 };
+
+// The settings, with a newly drawn seed if they have dropout and none.
+nb::tuple with_seed(const Torch& torch, const nb::tuple& settings, nb::handle q);
 
 // The forward of the Function behind `apply`. It gives (out, lse), or else gives out alone and
 // stacks the statistics.
@@ -46,8 +41,10 @@ nb::object forward_and_save(const Torch& torch, nb::handle context, const nb::tu
                             bool return_lse, const nb::args& inputs);
 
 // Saves q, k, v, the three outputs, and then the tensors among the settings. The context keeps the
-// `settings`, with Ellipsis in the place of each tensor.
+// `settings`, with Ellipsis in the place of each tensor. If they have no seed, it also keeps the
+// one that was `drawn`. That is never saved: a checkpoint's replay must save as many tensors, and
+// may draw a pair where the first run drew a tensor.
 void save(const Torch& torch, nb::handle context, const nb::tuple& inputs, const nb::tuple& outputs,
-          const nb::tuple& settings);
+          const nb::tuple& settings, nb::handle drawn);
 
 }  // namespace tilewise::python

@@ -65,18 +65,17 @@ void define_libraries(nb::module_& module) {
   nb::class_<Capsules, Library>(module, "Capsules")
       .def(nb::init<std::uintptr_t, nb::callable, nb::callable>());
   nb::class_<Torch, Library>(module, "Torch")
-      .def(nb::init<nb::handle>())
+      .def(nb::init<nb::handle, nb::callable>())
       .def("forward_and_save", forward_and_save)
-      .def("save", save)
+      .def("with_seed", with_seed)
+      .def("save", save, given, given, given, given, nb::arg() = nb::none())
       .def("is_direct",
            [](const Torch& torch, const nb::tuple& tensors, const nb::tuple& settings) {
              return torch.route({tensors, settings}) == Route::kDirect;
            });
   nb::class_<Eager>(module, "Eager")
-      .def(nb::init<const Torch&, nb::callable, nb::callable, nb::callable>(),
-           nb::keep_alive<1, 2>())
+      .def(nb::init<const Torch&, nb::callable, nb::callable>(), nb::keep_alive<1, 2>())
       .def("attend", &Eager::attend, given, given, any, any)
-      .def("with_seed", &Eager::with_seed)
       .def("differentiate", &Eager::differentiate, given, any, nb::arg() = nb::none());
 }
 

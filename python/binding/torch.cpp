@@ -25,7 +25,7 @@ bool is_dense(const Tensor& tensor) {
 
 }  // namespace
 
-Torch::Torch(nb::handle torch)
+Torch::Torch(nb::handle torch, nb::callable draw_state)
     : torch_(nb::borrow(torch)),
       core_(torch.attr("_C")),
       cuda_(torch.attr("cuda")),
@@ -34,6 +34,8 @@ Torch::Torch(nb::handle torch)
       forward_ad_(torch.attr("autograd").attr("forward_ad")),
       matmul_settings_(torch.attr("backends").attr("cuda").attr("matmul")),
       allocators_(core_.attr("_dynamo").attr("guards")),
+      draw_state_(std::move(draw_state)),
+      philox_state_(nb::getattr(torch.attr("Generator"), "philox_state", nb::none())),
       is_grad_enabled_(torch.attr("is_grad_enabled")),
       dispatch_modes_(core_.attr("_len_torch_dispatch_stack")),
       has_transforms_(core_.attr("_are_functorch_transforms_active")),
@@ -97,18 +99,33 @@ bool Torch::is_current(Device gpu) const {
   return nb::cast<int>(core_.attr("_cuda_getDevice")()) == gpu.index;
 }
 
-// It equals the kernel's draw so that a checkpoint may be replayed by another route.
-nb::object Torch::draw_on_host(Device device) const {
+// The pair equals the kernel's draw, so that a checkpoint may be replayed by another route.
+nb::object Torch::draw_seed(nb::handle q) const {
+  const Device device = view(q, "q").device;
   if (device.kind == Device::Kind::kCpu || !is_current(device) ||
       is_true(core_.attr("_cuda_isCurrentStreamCapturing")())) {
-    return nb::none();
+    return draw_state_(q);
   }
   const nb::object generator = cuda_.attr("default_generators")[device.index];
+  const auto [seed, offset] = advance(generator);
+  constexpr std::uint64_t kRange = std::uint64_t{1} << 62;
+  return nb::make_tuple(philox(seed, offset, 0) % kRange, philox(seed, offset, 1) % kRange);
+}
+
+// Takes one draw from a GPU's generator, and gives its seed and offset. Older versions of PyTorch
+// cannot do that in one step.
+std::array<std::uint64_t, 2> Torch::advance(nb::handle generator) const {
+  if (!philox_state_.is_none()) {
+    const auto state = nb::cast<nb::tuple>(philox_state_(generator, kPhiloxWords));
+    const auto bits = [&](int i) {
+      return *static_cast<const std::uint64_t*>(view(state[i], "the generator's state").data);
+    };
+    return {bits(0), bits(1)};
+  }
   const auto seed = nb::cast<std::uint64_t>(generator.attr("initial_seed")());
   const auto offset = nb::cast<std::uint64_t>(generator.attr("get_offset")());
   generator.attr("set_offset")(offset + kPhiloxWords);
-  constexpr std::uint64_t kRange = std::uint64_t{1} << 62;
-  return nb::make_tuple(philox(seed, offset, 0) % kRange, philox(seed, offset, 1) % kRange);
+  return {seed, offset};
 }
 
 Route Torch::route(std::initializer_list<nb::handle> groups) const {

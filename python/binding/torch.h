@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 
 #include <array>
+#include <cstdint>
 #include <initializer_list>
 
 #include "library.h"
@@ -15,7 +16,8 @@ enum class Route { kDirect, kAutograd, kDispatcher };
 
 class Torch final : public Library {
  public:
-  explicit Torch(nb::handle torch);
+  // `draw_state(q)` is torch.randint(2**62, (2,)) on q's device.
+  Torch(nb::handle torch, nb::callable draw_state);
 
   Tensor view(nb::handle array, const char* name) const override;
   void* current_stream(Device device) const override;
@@ -28,18 +30,18 @@ class Torch final : public Library {
   // Each group is a tuple or None. Items that are not tensors are skipped.
   Route route(std::initializer_list<nb::handle> groups) const;
 
-  // The pair that torch.randint(2**62, (2,)) gives on a GPU, and with the same effect on the
-  // generator, but with no kernel. None where only a kernel can draw it.
-  nb::object draw_on_host(Device device) const;
+  // A dropout seed from the generator of q's device: a tensor, or a pair where that saves a kernel.
+  nb::object draw_seed(nb::handle q) const;
 
  private:
   nb::object empty_strided(const Array& like, Shape shape, Shape strides, DType dtype) const;
+  std::array<std::uint64_t, 2> advance(nb::handle generator) const;
   bool is_current(Device gpu) const;
   bool is_plain_memory(nb::handle tensor) const;
   bool is_intercepted() const;
 
   nb::object torch_, core_, cuda_, tensor_type_, parameter_type_, forward_ad_;
-  nb::object matmul_settings_, allocators_;
+  nb::object matmul_settings_, allocators_, draw_state_, philox_state_;
   nb::object is_grad_enabled_, dispatch_modes_, has_transforms_, is_jit_tracing_, is_neg_;
   std::array<nb::object, static_cast<int>(DType::kBool) + 1> dtypes_;
   const ExchangeApi& exchange_;

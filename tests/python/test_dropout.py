@@ -117,6 +117,13 @@ def test_every_form_of_a_seed_gives_one_mask(device):
         assert_same_bits(results(seed, create_graph=True), expected)
 
 
+@pytest.mark.parametrize("seed", [2**64, -(2**63) - 1, (1.5, 2)])
+def test_every_route_refuses_a_seed_that_it_would_have_to_round(seed):
+    for context in (contextlib.nullcontext(), FlopCounterMode(display=False)):
+        with context, pytest.raises(TypeError, match="dropout_seed must be an integer of 64 bits"):
+            tilewise.attention(*random_qkv(), dropout_p=0.5, dropout_seed=seed)
+
+
 def dropped(q, k, v):
     return tilewise.attention(q, k, v, dropout_p=0.5)
 
@@ -159,6 +166,18 @@ def test_a_checkpoint_can_be_replayed_by_another_route(device, mode_first, stack
     with contexts[not mode_first]:
         out.backward(grad_out)
     assert_one_mask({"out": out, "dv": v.grad})
+
+
+def test_only_a_given_seed_is_saved(device):
+    """A drawn one is a tensor in some runs of a checkpoint, and a pair in others."""
+    q, k, v = (x.requires_grad_() for x in random_qkv(device))
+    seed = torch.tensor([1, 2], device=device)
+    plain, drawn = tilewise.attention(q, k, v), dropped(q, k, v)
+    assert len(drawn.grad_fn.saved_tensors) == len(plain.grad_fn.saved_tensors)
+    out = tilewise.attention(q, k, v, dropout_p=0.5, dropout_seed=seed)
+    seed += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.backward(q)
 
 
 @pytest.mark.parametrize(

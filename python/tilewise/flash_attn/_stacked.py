@@ -13,8 +13,8 @@ from torch.compiler import is_compiling
 from tilewise._options import Options
 from tilewise.flash_attn._shared import check_stacked
 from tilewise.torch import _autograd, _routing
-from tilewise.torch._autograd import EAGER
 from tilewise.torch._direct import LIBRARY
+from tilewise.torch._dropout import SEED
 
 
 def attend_stacked(q: Tensor | None, stacked: Tensor, options: Options) -> Tensor:
@@ -38,9 +38,9 @@ class TilewiseStackedAttention(torch.autograd.Function):
         inputs, qkv = (q, stacked, None), _parts(q, stacked)
         if not LIBRARY.is_direct(qkv, settings):
             return _autograd.dispatch_and_save(ctx, inputs, qkv, settings, stacks=False)[0]
-        settings = EAGER.with_seed(settings, stacked)
-        outputs = LIBRARY.forward(qkv, settings, 2)
-        LIBRARY.save(ctx, inputs, outputs, settings)
+        seeded = LIBRARY.with_seed(settings, stacked)
+        outputs = LIBRARY.forward(qkv, seeded, 2)
+        LIBRARY.save(ctx, inputs, outputs, settings, seeded[SEED])
         return outputs[0]
 
     @staticmethod

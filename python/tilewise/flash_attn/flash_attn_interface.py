@@ -118,9 +118,8 @@ def flash_attn_varlen_func(
         key_lengths,
     )
     if return_attn_probs:
-        return _forward((q, k, v), options, True, (max_seqlen_q, max_seqlen_k), Cache(block_table))[
-            :3
-        ]
+        longest = (max_seqlen_q, max_seqlen_k)
+        return _forward((q, k, v), options, True, longest, Cache(block_table))[:3]
     if block_table is None:
         return attend(q, k, v, options, False)[0]
     return _serving.attend(q, k, v, options, Cache(block_table), False)[0]

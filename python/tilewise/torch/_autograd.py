@@ -105,9 +105,7 @@ def dispatch_and_save(
     seeded = _dropout.with_state(settings, qkv[0])
     out, lse, residual = _call_forward(*qkv, *seeded)
     statistics = (torch.stack((lse, residual)), None) if stacks else (lse, residual)
-    LIBRARY.save(ctx, inputs, (out, *statistics), settings)
-    if ctx.settings[SEED] is None:
-        ctx.settings = _dropout.with_seed(ctx.settings, seeded[SEED])
+    LIBRARY.save(ctx, inputs, (out, *statistics), settings, seeded[SEED])
     return out, lse
 
 
@@ -155,9 +153,7 @@ def bare_apply(function: type[torch.autograd.Function]) -> Any:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-EAGER = _core.Eager(
-    LIBRARY, bare_apply(TilewiseAttention), _dropout.draw_eagerly, _dispatch_backward
-)
+EAGER = _core.Eager(LIBRARY, bare_apply(TilewiseAttention), _dispatch_backward)
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:

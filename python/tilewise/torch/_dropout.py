@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tilewise._options import Options
 
+_INTEGERS: Any = (int, torch.SymInt, numbers.Integral)
 _RATE = Options._fields.index("dropout_p")
 SEED = Options._fields.index("dropout_seed")
 
@@ -19,33 +20,25 @@ def with_state(settings: Any, q: Tensor, draws: bool = True) -> tuple[Any, ...]:
     """Any row that begins with the options, with a tensor for its seed if it has or needs one."""
     seed = settings[SEED]
     if seed is None and draws and settings[_RATE]:
-        seed = _draw_state(q)
-    elif isinstance(seed, (int, torch.SymInt, numbers.Integral)):
+        seed = draw_state(q)
+    elif isinstance(seed, _INTEGERS):
         seed = _filled((2,), seed, q)
     elif isinstance(seed, tuple):
         seed = torch.cat([_filled((1,), x, q) for x in seed])
-    return with_seed(settings, seed)
-
-
-def with_seed(settings: Any, seed: Any) -> tuple[Any, ...]:
     return *settings[:SEED], seed, *settings[SEED + 1 :]
 
 
-def draw_eagerly(q: Tensor) -> Any:
-    """For a call whose state the binding cannot draw. It is a pair where that needs no wait."""
-    state = _draw_state(q)
-    return tuple(state.tolist()) if q.is_cpu else state
-
-
 def _filled(shape: tuple[int], bits: Any, q: Tensor) -> Tensor:
+    if not isinstance(bits, _INTEGERS) or bits >= 2**64 or bits < -(2**63):
+        raise TypeError(f"attention: dropout_seed must be an integer of 64 bits, but is {bits!r}.")
     signed = int(bits) - 2**64 if bits >= 2**63 else bits
     return torch.full(shape, signed, dtype=torch.int64, device=q.device)
 
 
-def _draw_state(q: Tensor) -> Tensor:
+def draw_state(q: Tensor) -> Tensor:
     if is_dynamo_compiling() and compiler_config.activation_memory_budget < 1:
         # The compiler may then draw again in the backward. Only a checkpoint's draws are replayed,
         # and only if they are not randint, which Inductor replaces with a draw of its own.
         state = q.new_empty(2, dtype=torch.int64)
         return checkpoint(lambda x: torch.ops.aten.random.default(x), state, use_reentrant=False)
-    return torch.randint(2**62, (2,), device=q.device)  # The binding's draw_on_host follows this.
+    return torch.randint(2**62, (2,), device=q.device)  # The binding's draw_seed follows this.
