@@ -44,11 +44,33 @@ def random_qkv(device="cpu", dtype=torch.bfloat16, shape=(2, 100, 4, 64)):
 
 
 @contextlib.contextmanager
+def wrapped_allocators(wrap):
+    """Within it, each tensor that the binding allocates is replaced by `wrap(tensor)`."""
+    quick = torch._C._dynamo.guards
+    allocators = {"empty_like": torch, "_empty_strided_cpu": quick, "_empty_strided_cuda": quick}
+
+    def wrapped(allocate):
+        return lambda *arguments, **keywords: wrap(allocate(*arguments, **keywords))
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, module in allocators.items():
+            patch.setattr(module, name, wrapped(getattr(module, name)))
+        yield
+
+
+@contextlib.contextmanager
 def poisoned_allocator():
-    """Fills new outputs and workspace with NaN, which PyTorch does in its deterministic mode."""
+    """Fills new outputs and workspace with NaN. The deterministic mode does so for torch.empty."""
+
+    def poison(x):
+        if x.is_floating_point():
+            return x.fill_(math.nan)
+        return x.fill_(2**31 - 1) if x.dtype == torch.int32 else x  # The workspace.
+
     torch._C._set_deterministic_algorithms(True, warn_only=True)
     try:
-        yield
+        with wrapped_allocators(poison):
+            yield
     finally:
         torch._C._set_deterministic_algorithms(False)
 

@@ -2,8 +2,9 @@
 
 import contextlib
 
-import pytest
 import torch
+
+from checks import wrapped_allocators
 
 BAND = 1 << 16  # Bytes. More than a tile of the largest head size.
 NAN_BYTE = 0xFF
@@ -33,12 +34,8 @@ class Guards:
             self.inputs.append((copy, given))
         return tensor
 
-    def _guarded(self, allocate):
-        def guarded(*arguments, **keywords):
-            like = allocate(*arguments, **keywords)
-            return self._new(like, like.device, like.nbytes)[1]
-
-        return guarded
+    def in_place_of(self, new):
+        return self._new(new, new.device, new.nbytes)[1]
 
     def check(self):
         assert not self.bands or (torch.cat(self.bands) == NAN_BYTE).all(), "a stray write"
@@ -48,10 +45,7 @@ class Guards:
 @contextlib.contextmanager
 def guarded():
     """Within it, all that tilewise allocates has guard bands. They are checked at the end."""
-    guards, quick = Guards(), torch._C._dynamo.guards
-    allocators = {"empty_like": torch, "_empty_strided_cpu": quick, "_empty_strided_cuda": quick}
-    with pytest.MonkeyPatch.context() as patch:
-        for name, module in allocators.items():
-            patch.setattr(module, name, guards._guarded(getattr(module, name)))
+    guards = Guards()
+    with wrapped_allocators(guards.in_place_of):
         yield guards
     guards.check()

@@ -25,10 +25,17 @@ def random_cases(device, count, first_seed, **fixed):
 
 
 def test_the_allocator_can_be_poisoned(device):
-    with checks.poisoned_allocator():
-        assert torch.empty_like(torch.zeros(9, device=device)).isnan().all()
-        workspace = torch.zeros(1, device=device).new_empty(9, dtype=torch.int32)
-        assert workspace.view(torch.float32).isnan().all()
+    """Results and workspace start as NaN, or no test would notice an element left unwritten."""
+    qkv, seen = checks.random_qkv(device), []
+
+    def record(x):
+        seen.append((x, x.view(torch.float32).clone() if x.dtype == torch.int32 else x.clone()))
+        return x
+
+    with checks.poisoned_allocator(), checks.wrapped_allocators(record):
+        results = checks.differentiate(checks.native, *qkv, qkv[0])
+    assert {x.data_ptr() for x in results.values()} <= {x.data_ptr() for x, _ in seen}
+    assert all(fresh.isnan().all() for _, fresh in seen)
 
 
 @every_dtype

@@ -43,6 +43,27 @@ def test_10_000_repeats_beside_a_busy_stream_give_the_same_bits(family):
     assert not differs
 
 
+@pytest.mark.parametrize("dim", [128, 256])
+def test_a_call_reads_nothing_stale_from_the_workspace_of_the_last(dim):
+    """All their kernels overlap, and some read an earlier one's results without waiting for it."""
+
+    def batch(*offsets):
+        sides = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), families.indices(offsets))
+        return families.training(900, dim, (900,), causal=True, **sides)
+
+    earlier, later = batch(0, 3, 3, 600, 900), batch(0, 500, 700, 701, 850)
+    earlier()
+    torch.cuda.synchronize()
+    expected = [x.cpu() for x in later()]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        earlier()
+        results = later()
+    for _ in range(20):
+        graph.replay()
+        assert_same_bits([x.cpu() for x in results], expected)
+
+
 def test_calls_end_while_all_but_two_multiprocessors_are_taken():
     calls = [families.FAMILIES[name](families.SHORT) for name in families.available()]
     expected = [[x.clone() for x in call()] for call in calls]
