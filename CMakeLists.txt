@@ -26,10 +26,8 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-Wall -Wextra)
-if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
-  # It warns falsely of overlapping and overlong copies inside std::string.
-  add_compile_options(-Wno-restrict -Wno-stringop-overflow)
-endif()
+# g++ 12 warns falsely of overlapping copies inside std::string.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 
 # The standard headers are a third of the time to compile most files. Unlike g++, other compilers
 # refuse a precompiled header in a file that has flags of its own.
@@ -37,6 +35,10 @@ function(precompile_headers target)
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     target_precompile_headers(${target} PRIVATE <algorithm> <array> <atomic> <bit> <cmath>
       <functional> <future> <memory> <optional> <span> <sstream> <string> <vector> ${ARGN})
+    if(CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)  # It then has more false warnings in std::string.
+      target_compile_options(${target} PRIVATE
+        -Wno-array-bounds -Wno-stringop-overflow -Wno-stringop-overread)
+    endif()
   endif()
 endfunction()
 
