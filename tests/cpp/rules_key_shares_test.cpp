@@ -253,6 +253,7 @@ TEST(KeyShares, OfOwnPoolsIgnoreBatchMates) {
   for (int trial = 0; trial < 500; ++trial) {
     Batch batch = random_batch(random);
     batch.pool_each = true;
+    batch.merge_blocks = 0;  // Only the plan for a whole batch has any.
     Batch alone = batch;
     alone.queries = {batch.queries.back()};
     alone.keys = {batch.keys.back()};
