@@ -40,7 +40,7 @@ class Backward {
       const bool more = warp_any(!stream_.tile().is_end());
       if (kJobs.feeding && more) stream_.load_all_but_keys();
       if (!first) {
-        if constexpr (kJobs.queries) add_dq(stream_.other_tile());
+        if constexpr (kJobs.queries) add_dq(stream_.other_tile(), /*ends_tile=*/true);
         if constexpr (kJobs.values || kJobs.keys) finish(stream_.other_tile());
         if constexpr (kTakesTurns) wait_for_dq();
       }
@@ -149,7 +149,7 @@ class Backward {
   }
 
   // Of the step before, which belongs to `owner`. Squares are counted down and across.
-  TILEWISE_DEVICE void add_dq(const KeyTile& owner) const {
+  TILEWISE_DEVICE void add_dq(const KeyTile& owner, bool ends_tile = false) const {
     constexpr QueryPieces kPieces = QueryPieces::of(kSpec);
     const u32 down = stream_.warp / kPieces.across * kPieces.fragments;
     const u32 across = stream_.warp % kPieces.across * (kPieces.columns / 16);
@@ -163,7 +163,14 @@ class Backward {
 
     const QueryTurn taken = stream_.last_turn();
     const bool last = take_turn(dq, taken.sum + stream_.warp * kPieces.floats(), taken.turn);
-    if constexpr (!kJobs.feeding) ptx::named_arrive<2 * kWarpgroupThreads>(kAdded);
+    if constexpr (!kJobs.feeding) {
+      // racecheck can lose an arrival if the warp goes on to another barrier: see meet().
+      if (ptx::kSanitizer && ends_tile) {
+        ptx::named_wait<2 * kWarpgroupThreads>(kAdded);
+      } else {
+        ptx::named_arrive<2 * kWarpgroupThreads>(kAdded);
+      }
+    }
     if (!last) return;
     store<kType>(dq, p_.scale,
                  destination<kType>(p_.grad_q, owner.sequence.index, owner.sequence.queries,
