@@ -123,6 +123,23 @@ def test_an_expanded_bias_has_a_whole_gradient(device):
     check(*inputs(device), bias=randn(200, 330, device=device).expand(2, 4, -1, -1), strict=False)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((4, 1, 1), BF16),  # Its terms cancel, so rounding each would show.
+        *((shape, torch.float32) for shape in [(4, 200, 330), (2, 1, 1, 330), (200, 330)]),
+    ],
+)
+def test_a_shared_bias_has_the_same_gradient_in_any_order(shape, dtype):
+    q, k, v = inputs("cuda")
+    grad_out, bias = randn(*q.shape, device="cuda"), randn(*shape, device="cuda", dtype=dtype)
+    gradients = functools.partial(checks.differentiate, checks.native, q, k, v, grad_out, bias=bias)
+    with checks.poisoned_allocator():  # It asks for deterministic algorithms.
+        in_order = gradients()["dbias"]
+    torch.testing.assert_close(gradients()["dbias"], in_order, rtol=2**-7, atol=5e-4)
+
+
 def test_a_row_of_false_gives_zeros(device):
     mask = torch.ones(200, 330, dtype=torch.bool, device=device)
     mask[3] = mask[128:] = False

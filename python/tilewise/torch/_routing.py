@@ -50,10 +50,13 @@ def _with_ordered_gradients(masks: Masks, q: Tensor, k: Tensor, heads_first: boo
         warnings.warn(message, stacklevel=2)
     if masks.bias is None or not masks.bias.requires_grad or q.is_cpu:  # A CPU keeps one order.
         return masks
-    # Each score then has its own element, and autograd adds them up.
+    # Each score then has its own element, and autograd adds them up before they are rounded.
     heads, tokens = (-3, -2) if heads_first else (-2, -3)
     scores = (*q.shape[:-3], q.size(heads), q.size(tokens), k.size(tokens))
-    return masks._replace(bias=masks.bias.expand(scores))
+    if masks.bias.shape == scores:
+        return masks
+    wide = masks.bias.to(torch.promote_types(masks.bias.dtype, torch.float32))
+    return masks._replace(bias=wide.expand(scores))
 
 
 _AUTOCAST_TYPES = (torch.float16, torch.bfloat16, torch.float32)  # Float8 is chosen on purpose.
