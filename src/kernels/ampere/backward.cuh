@@ -166,7 +166,7 @@ class Backward {
     if constexpr (!kJobs.feeding) {
       // racecheck can lose an arrival if the warp goes on to another barrier: see meet().
       if (ptx::kSanitizer && ends_tile) {
-        ptx::named_wait<2 * kWarpgroupThreads>(kAdded);
+        ptx::named_wait_apart<2 * kWarpgroupThreads>(kAdded);
       } else {
         ptx::named_arrive<2 * kWarpgroupThreads>(kAdded);
       }
@@ -178,7 +178,9 @@ class Backward {
   }
 
   static TILEWISE_DEVICE void wait_for_dq() {
-    ptx::named_wait<(kJobs.queries ? 1 : 2) * kWarpgroupThreads>(kAdded);
+    constexpr int kThreads = (kJobs.queries ? 1 : 2) * kWarpgroupThreads;
+    if constexpr (ptx::kSanitizer) return ptx::named_wait_apart<kThreads>(kAdded);
+    ptx::named_wait<kThreads>(kAdded);
   }
 
   // Stores dK or dV, or takes a turn at its sum if the tile's work is split.
