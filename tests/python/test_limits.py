@@ -88,9 +88,9 @@ def test_running_out_of_memory_at_any_point_is_an_error_and_the_next_call_works(
     )
 
 
-def test_100_000_calls_leak_nothing():
+def test_100_000_calls_leak_nothing(device):
     """One block lost by any of the kinds of call would be 160,000 bytes or more."""
-    run_python("""
+    run_python(f"""
         import contextlib, ctypes, gc, sys
         import torch, tilewise
 
@@ -103,12 +103,13 @@ def test_100_000_calls_leak_nothing():
         def in_use():
             gc.collect()
             sizes = mallinfo().sizes
-            return sizes[4] + sizes[7] + 16 * sys.getallocatedblocks()  # Mapped, and in the heap.
+            on_host = sizes[4] + sizes[7] + 16 * sys.getallocatedblocks()  # Mapped, and the heap.
+            return on_host + torch.cuda.memory_allocated()
 
-        x = torch.randn(1, 4, 1, 8)
-        leaf, array, mask = x.clone().requires_grad_(), x.numpy(), torch.ones(4, 4).bool()
-        step = dict(new_k=x[:, :1], new_v=x[:, :1], seqused_k=torch.tensor([2]))
-        caches = torch.zeros(2, *x.shape)
+        x = torch.randn(1, 4, 1, 8, device="{device}")
+        leaf, array, mask = x.clone().requires_grad_(), x.cpu().numpy(), x.new_ones(4, 4).bool()
+        step = dict(new_k=x[:, :1], new_v=x[:, :1], seqused_k=x.new_tensor([2]).int())
+        caches = x.new_zeros(2, *x.shape)
 
         def ten_calls():
             tilewise.attention(x, x, x)
