@@ -19,6 +19,7 @@ from tilewise.flash_attn._shared import (
     lengths_of,
     queries_advance,
     split_qkv,
+    window_and_softcap,
 )
 from tilewise.flash_attn._stacked import attend_stacked
 from tilewise.torch import _serving
@@ -357,14 +358,11 @@ def _options(
     sequences: Sequence[Tensor | None] = (None,) * 4,
     num_splits: int = 0,
 ) -> Options:
-    left, right = window
     cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k = sequences
     return Options(
         scale,
         causal,
-        None if left < 0 else left,
-        None if right < 0 else right,
-        0.0 if softcap < 0 else softcap,
+        *window_and_softcap(window, softcap),
         chunk=0 if chunk < 0 else chunk,
         spare_multiprocessors=sm_margin,
         key_splits=num_splits,

@@ -37,6 +37,14 @@ def first_entries(k: Tensor, v: Tensor, cache: Cache, batch: int) -> tuple[Tenso
     return k, v
 
 
+def window_and_softcap(
+    window: Sequence[int], softcap: float
+) -> tuple[int | None, int | None, float]:
+    """As Options takes them. In flash-attn, a negative one is off."""
+    left, right = window
+    return None if left < 0 else left, None if right < 0 else right, 0.0 if softcap < 0 else softcap
+
+
 def queries_advance(causal: bool, window: Sequence[int], chunk: int = 0) -> bool:
     """Without a mask, flash-attn rotates all of a sequence's queries to one position."""
     return causal or window[0] >= 0 or window[1] >= 0 or chunk > 0

@@ -19,6 +19,7 @@ from tilewise.flash_attn._shared import (
     lengths_of,
     queries_advance,
     unpack,
+    window_and_softcap,
 )
 from tilewise.flash_attn._stacked import attend_stacked
 from tilewise.flash_attn._weights import signed_weights
@@ -363,13 +364,10 @@ def _options(
     seqused_k: Tensor | None = None,
     num_splits: int = 0,
 ) -> Options:
-    left, right = window
     return Options(
         scale,
         causal,
-        None if left < 0 else left,
-        None if right < 0 else right,
-        0.0 if softcap < 0 else softcap,
+        *window_and_softcap(window, softcap),
         dropout_p,
         key_splits=num_splits,
         alibi_slopes=None if alibi_slopes is None else alibi_slopes.detach(),
