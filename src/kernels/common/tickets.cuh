@@ -48,10 +48,7 @@ class Tickets {
 
   // A draw that comes before the start finds no mark, and is wiped out by it.
   TILEWISE_DEVICE int draw(u32 first) const {
-    u64 word;
-    do {
-      word = atomicAdd(&counter_->word, 1);
-    } while ((word & ~kDrawn) != kMark);
+    const u64 word = ptx::count_once_marked(&counter_->word, kMark, ~kDrawn);
     const u32 ticket = first + static_cast<u32>(word & kDrawn);
     // Each taker draws one ticket too many. Whoever draws the last of those takes the mark off.
     if (ticket == count_ + takers_ - 1) counter_->word = 0;

@@ -116,6 +116,19 @@ TILEWISE_DEVICE u64 load_acquire(const u64* flag) {
   return value;
 }
 
+// Adds one until the word had `mark` in the bits of `mask`, and returns what it was then.
+// As a loop in C++, it costs the mma.sync forward its uniform registers, and a tenth of its speed.
+TILEWISE_DEVICE u64 count_once_marked(u64* word, u64 mark, u64 mask) {
+  u64 before;
+  asm volatile(
+      "{.reg .pred p; .reg .b64 t; again: atom.relaxed.gpu.global.add.u64 %0, [%1], 1; "
+      "and.b64 t, %0, %3; setp.ne.u64 p, t, %2; @p bra again;}"
+      : "=&l"(before)
+      : "l"(word), "l"(mark), "l"(mask)
+      : "memory");
+  return before;
+}
+
 template <class T>
 TILEWISE_DEVICE void wait_until_equal(const T* flag, T value) {
   while (load_acquire(flag) != value) {
