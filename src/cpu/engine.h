@@ -41,6 +41,13 @@ void with_engine(const KernelSet& set, DType dtype, Visit visit) {
   }
 }
 
+// A product's `chain` for scores, whose errors the exponential magnifies. Four chains have half the
+// error of one. Results of 16 bits would not show it.
+inline int score_chain(const Problem& problem, int dim) {
+  if (problem.dtype != statistics_type(problem.dtype)) return kLongestChain;
+  return clamp(ceil_div(dim, 4), 16, 32);
+}
+
 // Whether a pass over the call includes this sequence.
 using Selection = std::function<bool(int sequence)>;
 

@@ -163,6 +163,7 @@ class ForwardWorker {
             .rows = piece.keys.size(),
             .columns = panel.rows.count - piece.lane,
             .depth = engine_.words(problem_.head_dim),
+            .chain = score_chain(problem_, problem_.head_dim),
             .upcoming = upcoming};
   }
 
@@ -207,7 +208,8 @@ class ForwardWorker {
     });
     if (problem_.qv) {
       engine_.multiply({v_.rows_from(keys.begin), panel.qv, value_scores_, tile.keys, tile.queries,
-                        engine_.words(problem_.value_dim)});
+                        engine_.words(problem_.value_dim),
+                        score_chain(problem_, problem_.value_dim)});
       add_value_scores(tile, k_descale,
                        descale(problem_.v_descale, group.sequence, group.key_head));
     }

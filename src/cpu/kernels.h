@@ -59,7 +59,13 @@ struct LeftOperand {
   const Real* data = nullptr;
   i64 row_stride = 0;
   i64 depth_stride = 1;
+
+  constexpr LeftOperand from(i64 row, i64 word) const {
+    return {data + row * row_stride + word * depth_stride, row_stride, depth_stride};
+  }
 };
+
+constexpr int kLongestChain = 128;  // So many rows of B stay in the first-level cache.
 
 // C = A B, or C = C diag(rescale) + A B. Columns are rounded up to whole vectors.
 template <class Real>
@@ -69,7 +75,8 @@ struct Product {
   Matrix<Real> c;
   int rows = 0;
   int columns = 0;
-  int depth = 0;  // In words.
+  int depth = 0;              // In words.
+  int chain = kLongestChain;  // The most words that the vector units add one after another.
   bool accumulate = false;
   const Real* rescale = nullptr;  // Null: ones.
   Upcoming* upcoming = nullptr;

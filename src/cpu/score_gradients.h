@@ -94,7 +94,9 @@ class ScoreGradients {
                            .upcoming = upcoming};
     };
     const auto dots = [&](Piece piece) {  // S^T = K Q^T
-      return product(piece, k_, panel.q_columns, scores_, problem_.head_dim);
+      auto result = product(piece, k_, panel.q_columns, scores_, problem_.head_dim);
+      result.chain = score_chain(problem_, problem_.head_dim);
+      return result;
     };
     const auto grad_weights = [&](Piece piece) {  // dP^T = V dO^T
       return product(piece, v_, panel.grad_out_columns, grad_weights_, problem_.value_dim);

@@ -140,6 +140,12 @@ def test_random_calls_stay_in_their_buffers(device, variant):
     checks.check_cases([draw(first + i, longest) for i in range(count)], device, dtype)
 
 
+def test_float32_scores_over_few_keys_are_as_exact_as_plain_attention():
+    """Six keys, and scores near 16. One chain of additions for each dot product is not enough."""
+    dtype, draw = VARIANTS["float32"]
+    draw(12_000_069, 150).check("cpu", dtype)
+
+
 def test_a_write_past_a_result_is_noticed(device):
     with pytest.raises(AssertionError, match="stray"), guarded():
         out = tilewise.attention(*checks.random_qkv(device))

@@ -10,6 +10,7 @@ struct Floats : Vectors<Floats, float, 32> {
   static Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
   static Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
   static Vec min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+  static Vec floor(Vec x) { return _mm256_floor_ps(x); }
   static Bits widen(Halves x) { return as<Bits>(_mm256_cvtepu16_epi32(as<__m128i>(x))); }
   static Halves extend_sign(Bytes x) {
     return as<Halves>(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(as<i64>(x))));

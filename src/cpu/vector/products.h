@@ -21,82 +21,82 @@ TILEWISE_INLINE void fetch_some(Upcoming* upcoming) {
 }
 
 // One tile of C, held in registers. Each step loads kVectors of B and broadcasts kRows words of A.
-// The sums start from zero and join C at the end, which keeps long sums accurate.
+// Past the `rows` that there are, the last is repeated. The sums start from zero and join C at the
+// end, which keeps long sums accurate.
 template <class V, int kRows, int kVectors>
-TILEWISE_INLINE void multiply_tile(const Product<typename V::Real>& product, int row, int column) {
-  fetch_some<V>(product.upcoming);
-  if (product.is_c_far) {
+TILEWISE_INLINE void multiply_tile(const Product<typename V::Real>& product, int row, int rows,
+                                   int column) {
+  using Real = typename V::Real;
+  using Vec = typename V::Vec;
+  Vec sums[kRows][kVectors] = {};
+  const auto for_each_sum = [&](auto visit) TILEWISE_INLINE_LAMBDA {
+    const Matrix<Real> c = product.c.from(row, column);
     TILEWISE_UNROLL
     for (int i = 0; i < kRows; ++i) {
+      if (i == rows) break;
       TILEWISE_UNROLL
-      for (int j = 0; j < kVectors; ++j)
-        V::prefetch_to_write(product.c[row + i] + column + j * V::kLanes);
+      for (int j = 0; j < kVectors; ++j) visit(sums[i][j], c[i] + j * V::kLanes, j * V::kLanes);
     }
-  }
-  typename V::Vec sums[kRows][kVectors] = {};
-  const auto [a_data, a_row_stride, a_depth_stride] = product.a;
-  const auto* a = a_data + row * a_row_stride;
-  const auto* b = product.b.data + column;
-  for (int step = product.depth; step > 0; --step, a += a_depth_stride, b += product.b.stride) {
-    typename V::Vec right[kVectors];
+  };
+  fetch_some<V>(product.upcoming);
+  if (product.is_c_far) for_each_sum([](Vec, Real* c, int) { V::prefetch_to_write(c); });
+
+  LeftOperand<Real> a = product.a.from(row, 0);
+  Matrix<Real> b = product.b.from(0, column);
+  for (int step = product.depth; step > 0; --step, a = a.from(0, 1), b = b.from(1)) {
+    Vec right[kVectors];
     TILEWISE_UNROLL
-    for (int j = 0; j < kVectors; ++j) right[j] = V::load(b + j * V::kLanes);
+    for (int j = 0; j < kVectors; ++j) right[j] = V::load(b.data + j * V::kLanes);
     TILEWISE_UNROLL
     for (int i = 0; i < kRows; ++i) {
-      const auto left = V::splat(a[i * a_row_stride]);
+      const Vec left = V::splat(a.data[lesser(i, rows - 1) * a.row_stride]);
       TILEWISE_UNROLL
       for (int j = 0; j < kVectors; ++j) sums[i][j] = V::multiply_add(left, right[j], sums[i][j]);
     }
   }
 
-  const auto c = product.c.from(row, column);
-  if (product.accumulate) {
-    TILEWISE_UNROLL
-    for (int j = 0; j < kVectors; ++j) {
-      const int lane = j * V::kLanes;
-      const auto rescale = product.rescale ? V::load(product.rescale + column + lane) : V::splat(1);
-      TILEWISE_UNROLL
-      for (int i = 0; i < kRows; ++i)
-        sums[i][j] = V::fma(V::load(c[i] + lane), rescale, sums[i][j]);
-    }
+  if (product.accumulate && product.rescale) {
+    for_each_sum([rescale = product.rescale + column](Vec& sum, Real* c, int lane) {
+      sum = V::fma(V::load(c), V::load(rescale + lane), sum);
+    });
+  } else if (product.accumulate) {
+    for_each_sum([](Vec& sum, Real* c, int) { sum += V::load(c); });
   }
-  TILEWISE_UNROLL
-  for (int i = 0; i < kRows; ++i) {
-    TILEWISE_UNROLL
-    for (int j = 0; j < kVectors; ++j) V::store(c[i] + j * V::kLanes, sums[i][j]);
-  }
+  for_each_sum([](Vec sum, Real* c, int) { V::store(c, sum); });
 }
 
-// Six rows at a time, and fours where that avoids ending on single rows.
+// Six rows at a time, and fours where that wastes less. Fewer sums would wait for each other.
+// Inlined, its loops would run out of registers for their addresses.
 template <class V, int kVectors>
-void multiply_strip(const Product<typename V::Real>& product, int column) {
-  const int rows = product.rows;
+[[gnu::noinline]] void multiply_strip(const Product<typename V::Real>& product, int column) {
   int row = 0;
-  for (; rows - row >= 6 && rows - row != 8; row += 6) {
-    multiply_tile<V, 6, kVectors>(product, row, column);
+  for (int left = product.rows; left == 6 || left > 8; left -= 6, row += 6) {
+    multiply_tile<V, 6, kVectors>(product, row, 6, column);
   }
-  for (; rows - row >= 4; row += 4) multiply_tile<V, 4, kVectors>(product, row, column);
-  for (; row < rows; ++row) multiply_tile<V, 1, kVectors>(product, row, column);
+  for (; row < product.rows; row += 4) {
+    multiply_tile<V, 4, kVectors>(product, row, lesser(product.rows - row, 4), column);
+  }
 }
 
+// Likewise, the last two strips share their columns rather than leave the last a single vector.
 template <class V, int kVectors = V::kTileVectors>
 void multiply_from(const Product<typename V::Real>& product, int column) {
-  for (; product.columns - column > (kVectors - 1) * V::kLanes; column += kVectors * V::kLanes) {
+  for (;; column += kVectors * V::kLanes) {
+    const int left = ceil_div(greater(product.columns - column, 0), V::kLanes);
+    if (left < kVectors || (kVectors > 2 && left == kVectors + 1)) break;
     multiply_strip<V, kVectors>(product, column);
   }
   if constexpr (kVectors > 1) multiply_from<V, kVectors - 1>(product, column);
 }
 
-// A deep product goes in slices: the error of one long chain of additions grows with its length,
-// and a slice of B stays in the first-level cache.
+// A deep product goes in slices: the error of a chain of additions grows with its length.
 template <class V>
 void multiply(const Product<typename V::Real>& product) {
-  constexpr int kSlice = 128;
   auto slice = product;
-  for (int word = 0; word == 0 || word < product.depth; word += kSlice) {
-    slice.a.data = product.a.data + word * product.a.depth_stride;
+  for (int word = 0; word == 0 || word < product.depth; word += product.chain) {
+    slice.a = product.a.from(0, word);
     slice.b = product.b.from(word);
-    slice.depth = lesser(kSlice, product.depth - word);
+    slice.depth = lesser(product.chain, product.depth - word);
     multiply_from<V>(slice, 0);
     slice.accumulate = true;
     slice.rescale = nullptr;

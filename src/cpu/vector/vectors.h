@@ -95,17 +95,16 @@ struct Vectors {
   TILEWISE_INLINE static Vec max(Vec a, Vec b) { return a > b ? a : b; }
   TILEWISE_INLINE static Vec min(Vec a, Vec b) { return a < b ? a : b; }
 
+  // For small x. It may also give x - 1 for an odd x.
+  TILEWISE_INLINE static Vec floor(Vec x) { return ((x - Real{0.5}) + kRounder) - kRounder; }
+
   // 2^t = 2^floor(t) * power(t - floor(t)), or 0 or infinity out of range.
   template <class Power>
   TILEWISE_INLINE static Vec exp2_by(Vec t, Power power) {
-    constexpr int kFractionBits = std::numeric_limits<Real>::digits - 1;
     constexpr Real kBias = std::numeric_limits<Real>::max_exponent - 1;
-    // Adding this rounds to an integer, and leaves it, biased, in the lowest bits.
-    constexpr Real kRounder = Real{1.5} * Real(i64{1} << kFractionBits) + kBias + 1;
     t = V::min(splat(kBias + Real{1.25}), V::max(splat(Real{0.5} - kBias), t));
-    const Vec rounded = (t - Real{0.5}) + kRounder;
-    const Vec whole = as<Vec>(((as<Mask>(rounded) - 1) & int{2 * int(kBias) + 1}) << kFractionBits);
-    return whole * power(t - (rounded - kRounder));
+    const Vec whole = V::floor(t);
+    return as<Vec>(as<Mask>(whole + (kRounder + kBias)) << kFractionBits) * power(t - whole);
   }
 
   // The operand format. Products, the softmax and the gradients handle words only through these.
@@ -160,6 +159,10 @@ struct Vectors {
   }
 
  private:
+  static constexpr int kFractionBits = std::numeric_limits<Real>::digits - 1;
+  // Adding this rounds to an integer, and leaves it in the lowest bits.
+  static constexpr Real kRounder = Real{1.5} * Real(i64{1} << kFractionBits);
+
   template <class Source, int... kLane>
   TILEWISE_INLINE static Vec shuffle(Vec a, Vec b, std::integer_sequence<int, kLane...> /*lanes*/) {
 #ifdef __clang__

@@ -283,6 +283,31 @@ TEST(Cpu, HugeScoresKeepExactGradients) {
   }
 }
 
+// With one key, lse is a dot product. Plain float32 attention over few keys sums those in several
+// chains, and its error is then about half that of one chain.
+TEST(Cpu, Float32DotProductsBeatOneChainOfAdditions) {
+  for (const int dim : {64, 128, 256}) {
+    const Call call(
+        {.queries = {150}, .key_heads = 4, .head_dim = dim, .value_dim = 1, .scale = 1});
+    for_each_result(call, [&](const Call& done) {
+      double squares = 0;
+      double chain_squares = 0;
+      done.lse.for_each([&](Index i) {
+        double exact = 0;
+        float chain = 0;
+        for (int column = 0; column < dim; ++column) {
+          const double term = done.q.get(i.at(column)) * done.k.get({0, 0, i.head, column});
+          exact += term;
+          chain = static_cast<float>(chain + term);
+        }
+        squares += std::pow(done.lse.get(i) + done.lse_residual.get(i) - exact, 2);
+        chain_squares += std::pow(chain - exact, 2);
+      });
+      EXPECT_LT(std::sqrt(squares / chain_squares), 0.7);
+    });
+  }
+}
+
 // With equal values dS is zero, unless the rounding of dO . O reaches it.
 TEST(Cpu, DeltaFitsTheTileThatHoldsAWholeRow) {
   Call call({.queries = {60}, .keys = {60}, .mask = kCausal});
