@@ -24,21 +24,34 @@ struct KeyRows {
   constexpr int key(int index) const { return first + index * spacing; }
 };
 
-// Lane i of the result is the sum of vectors[i]. Its order does not depend on how many there are.
-template <class V, int kCount>
-TILEWISE_INLINE typename V::Vec sum_each(typename V::Vec (&vectors)[kCount]) {
-  constexpr int kRounds = std::countr_zero(unsigned{V::kLanes});
+// Adds the lanes that differ in one digit of their numbers, which has kBase values and is worth
+// kUnit. Each round makes one vector of two, so that the digit comes to say which vector it was.
+template <class V, int kUnit, int kBase, int kCount>
+TILEWISE_INLINE void sum_along_digit(typename V::Vec (&vectors)[kCount]) {
+  constexpr auto kEvens = [](int to) {
+    const int digit = to / kUnit % kBase;
+    return to + (2 * digit % kBase - digit) * kUnit + 2 * digit / kBase * V::kLanes;
+  };
+  constexpr int kRounds = std::countr_zero(unsigned{kBase});
   TILEWISE_UNROLL
   for (int round = 1; round <= kRounds; ++round) {
-    const int count = greater(kCount >> round, 1);
+    const int pairs = kCount / kUnit >> round;
+    const int count = greater(pairs, 1);
     TILEWISE_UNROLL
     for (int i = 0; i < count; ++i) {
       const auto a = vectors[2 * i];
-      const auto b = vectors[kCount >> round > 0 ? 2 * i + 1 : 0];
-      vectors[i] = V::shuffle(a, b, [](int to) { return 2 * to; }) +
-                   V::shuffle(a, b, [](int to) { return 2 * to + 1; });
+      const auto b = vectors[pairs > 0 ? 2 * i + 1 : 0];
+      vectors[i] = V::shuffle(a, b, kEvens) +
+                   V::shuffle(a, b, [](int to) { return decltype(kEvens){}(to) + kUnit; });
     }
   }
+}
+
+// Lane i of the result is the sum of vectors[i]. Its order does not depend on how many there are.
+template <class V, int kCount>
+TILEWISE_INLINE typename V::Vec sum_each(typename V::Vec (&vectors)[kCount]) {
+  sum_along_digit<V, 1, V::kNearLanes>(vectors);
+  sum_along_digit<V, V::kNearLanes, V::kLanes / V::kNearLanes>(vectors);
   return vectors[0];
 }
 
@@ -62,9 +75,10 @@ TILEWISE_INLINE void for_each_column(int dim, const char* const* ahead, Visit vi
   visit(column, [=](const char* row) { return E::decode(E::load_end(row, column, dim)); });
 }
 
+// Here and below, the queries are `step` lanes apart.
 template <class V, class E, int kQueries>
-TILEWISE_INLINE void dot_queries(Matrix<typename V::Real> queries, const KeyRows& keys, int dim,
-                                 Matrix<typename V::Real> scores) {
+TILEWISE_INLINE void dot_queries(Matrix<typename V::Real> queries, int step, const KeyRows& keys,
+                                 int dim, Matrix<typename V::Real> scores) {
   constexpr int kKeys = lesser(kKeysAtOnce, V::kLanes / kQueries);
   TILEWISE_UNROLL
   for (int first = 0; first < kKeysAtOnce; first += kKeys) {
@@ -77,26 +91,33 @@ TILEWISE_INLINE void dot_queries(Matrix<typename V::Real> queries, const KeyRows
                                      TILEWISE_UNROLL
                                      for (int i = 0; i < kQueries; ++i) {
                                        auto& sum = sums[j * kQueries + i];
-                                       sum = V::fma(key, V::load(queries[i] + column), sum);
+                                       sum = V::fma(key, V::load(queries[i * step] + column), sum);
                                      }
                                    }
                                  });
     typename V::Real dots[V::kLanes / kQueries][kQueries];
     V::store(dots, sum_each<V>(sums));
     TILEWISE_UNROLL
-    for (int j = 0; j < kKeys; ++j)
-      std::memcpy(scores[keys.key(first + j)], dots[j], sizeof dots[j]);
+    for (int j = 0; j < kKeys; ++j) {
+      auto* const row = scores[keys.key(first + j)];
+      if (step == 1) {
+        std::memcpy(row, dots[j], sizeof dots[j]);
+        continue;
+      }
+      TILEWISE_UNROLL
+      for (int i = 0; i < kQueries; ++i) row[i * step] = dots[j][i];
+    }
   }
 }
 
 template <class V, class E, int kQueries>
-TILEWISE_INLINE void weigh_values(Matrix<typename V::Real> weights, const KeyRows& values, int dim,
-                                  Matrix<typename V::Real> sums) {
+TILEWISE_INLINE void weigh_values(Matrix<typename V::Real> weights, int step, const KeyRows& values,
+                                  int dim, Matrix<typename V::Real> sums) {
   typename V::Vec factors[kKeysAtOnce][kQueries];
   TILEWISE_UNROLL
   for (int j = 0; j < kKeysAtOnce; ++j) {
     TILEWISE_UNROLL
-    for (int i = 0; i < kQueries; ++i) factors[j][i] = V::splat(weights[values.key(j)][i]);
+    for (int i = 0; i < kQueries; ++i) factors[j][i] = V::splat(weights[values.key(j)][i * step]);
   }
   for_each_column<V, E, kKeysAtOnce>(dim, values.ahead,
                                      [&](int column, auto read) TILEWISE_INLINE_LAMBDA {
@@ -106,11 +127,11 @@ TILEWISE_INLINE void weigh_values(Matrix<typename V::Real> weights, const KeyRow
                                          rows[j] = read(values.now[j]);
                                        TILEWISE_UNROLL
                                        for (int i = 0; i < kQueries; ++i) {
-                                         auto sum = V::load(sums[i] + column);
+                                         auto sum = V::load(sums[i * step] + column);
                                          TILEWISE_UNROLL
                                          for (int j = 0; j < kKeysAtOnce; ++j)
                                            sum = V::fma(factors[j][i], rows[j], sum);
-                                         V::store(sums[i] + column, sum);
+                                         V::store(sums[i * step] + column, sum);
                                        }
                                      });
 }
@@ -150,13 +171,17 @@ class Lookahead {
   int head_;
 };
 
-// Calls visit(how many queries, the first one's lane, rows) for all the pairs.
+// Calls visit(how many queries, the first one's lane, the step to the next, rows) for all the
+// pairs. Queries go together along the group or along the tokens, whichever is longer.
 template <class V, class Visit>
 TILEWISE_INLINE void for_each_few(const FewQueries& given, Visit visit) {
   const FewQueries block = given;
   const auto [rows, upcoming, lead, head_step, is_one_stream, key_heads, tokens, group] = block;
   if (rows.count == 0) return;
   const int spacing = ceil_div(rows.count, kKeysAtOnce);
+  const int token_step = key_heads * group;
+  const int step = tokens > group ? token_step : 1;
+  const int run_step = tokens > group ? 1 : token_step;
   Lookahead<V> lookahead(block);
   for (int first = 0; first < spacing; ++first) {
     KeyRows keys{.now = {}, .ahead = {}, .first = first, .spacing = spacing};
@@ -169,14 +194,15 @@ TILEWISE_INLINE void for_each_few(const FewQueries& given, Visit visit) {
     }
     for (int head = 0; head < key_heads; ++head) {
       lookahead.take(keys.ahead);
-      for (int token = 0; token < tokens; ++token) {
-        int lane = (token * key_heads + head) * group;
-        const int end = lane + group;
-        if constexpr (V::kLanes >= 4) {
-          for (; lane + 4 <= end; lane += 4) visit(std::integral_constant<int, 4>{}, lane, keys);
-        }
-        for (; lane + 2 <= end; lane += 2) visit(std::integral_constant<int, 2>{}, lane, keys);
-        if (lane < end) visit(std::integral_constant<int, 1>{}, lane, keys);
+      for (int run = 0; run < lesser(tokens, group); ++run) {
+        int lane = head * group + run * run_step;
+        int left = greater(tokens, group);
+        const auto visit_by = [&](auto count) TILEWISE_INLINE_LAMBDA {
+          for (; left >= count; left -= count, lane += count * step) visit(count, lane, step, keys);
+        };
+        if constexpr (V::kLanes >= 4) visit_by(std::integral_constant<int, 4>{});
+        visit_by(std::integral_constant<int, 2>{});
+        visit_by(std::integral_constant<int, 1>{});
       }
       TILEWISE_UNROLL
       for (int j = 0; j < kKeysAtOnce; ++j) keys.now[j] += steps[j];
@@ -188,10 +214,11 @@ template <class V>
 void few_scores(const FewQueries& keys, Matrix<typename V::Real> queries,
                 Matrix<typename V::Real> scores) {
   with_key_element<V>(keys.rows.dtype, [&, dim = keys.rows.dim]<class E>(E) {
-    for_each_few<V>(keys, [=](auto count, int lane, const KeyRows& rows) TILEWISE_INLINE_LAMBDA {
-      dot_queries<V, E, decltype(count)::value>(queries.from(lane), rows, dim,
-                                                scores.from(0, lane));
-    });
+    for_each_few<V>(
+        keys, [=](auto count, int lane, int step, const KeyRows& rows) TILEWISE_INLINE_LAMBDA {
+          dot_queries<V, E, decltype(count)::value>(queries.from(lane), step, rows, dim,
+                                                    scores.from(0, lane));
+        });
   });
 }
 
@@ -206,9 +233,11 @@ void few_outputs(const FewQueries& values, Matrix<typename V::Real> weights,
     for (int lane = 0; lane < lanes; lane += V::kLanes) V::store(weights[key] + lane, V::splat(0));
   }
   with_key_element<V>(values.rows.dtype, [&]<class E>(E) {
-    for_each_few<V>(values, [=](auto count, int lane, const KeyRows& rows) TILEWISE_INLINE_LAMBDA {
-      weigh_values<V, E, decltype(count)::value>(weights.from(0, lane), rows, dim, sums.from(lane));
-    });
+    for_each_few<V>(
+        values, [=](auto count, int lane, int step, const KeyRows& rows) TILEWISE_INLINE_LAMBDA {
+          weigh_values<V, E, decltype(count)::value>(weights.from(0, lane), step, rows, dim,
+                                                     sums.from(lane));
+        });
   });
   for (int lane = 0; lane < lanes; ++lane) {
     const auto factor = V::splat(rescale[lane]);

@@ -46,7 +46,7 @@ void one_query_scores(const FewQueries& keys, Matrix<typename V::Real> queries,
           some.now[j] = rows[first + j];
           some.ahead[j] = rows[first + j + lead];
         }
-        dot_queries<V, E, 1>(queries.from(head), some, dim, scores.from(0, head));
+        dot_queries<V, E, 1>(queries.from(head), 1, some, dim, scores.from(0, head));
       }
     });
   });

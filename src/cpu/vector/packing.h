@@ -206,25 +206,37 @@ bool store_rows(Matrix<typename V::Real> from, const typename V::Real* factors, 
   return total == 0;
 }
 
-// Zipping the upper rows with the lower ones rotates the bits of (row, column) by one place, so
-// log2(lanes) rounds of it exchange the two.
-template <class V>
-TILEWISE_INLINE void transpose_square(typename V::Vec (&rows)[V::kLanes]) {
-  constexpr int kHalf = V::kLanes / 2;
-  constexpr int kRounds = std::countr_zero(unsigned{V::kLanes});
+// Exchanges one digit of the rows' numbers with the same digit of the lanes'. It has kBase values,
+// and is worth kUnit. Zipping the upper rows with the lower ones rotates the bits of the two digits
+// by one place, so that takes log2(kBase) rounds.
+template <class V, int kUnit, int kBase>
+TILEWISE_INLINE void exchange_digits(typename V::Vec (&rows)[V::kLanes]) {
+  constexpr int kHalf = kBase / 2 * kUnit;
+  constexpr auto kZip = [](int to) {
+    const int digit = to / kUnit % kBase;
+    return to + (digit / 2 - digit) * kUnit + digit % 2 * V::kLanes;
+  };
+  constexpr int kRounds = std::countr_zero(unsigned{kBase});
   TILEWISE_UNROLL
   for (int round = 0; round < kRounds; ++round) {
     typename V::Vec zipped[V::kLanes];
     TILEWISE_UNROLL
-    for (int i = 0; i < V::kLanes; i += 2) {
-      const auto a = rows[i / 2];
-      const auto b = rows[i / 2 + kHalf];
-      zipped[i] = V::shuffle(a, b, [](int to) { return to / 2 + to % 2 * V::kLanes; });
-      zipped[i + 1] = V::shuffle(a, b, [](int to) { return kHalf + to / 2 + to % 2 * V::kLanes; });
+    for (int i = 0; i < V::kLanes; ++i) {
+      if (kZip(i) >= V::kLanes) continue;
+      const auto a = rows[kZip(i)];
+      const auto b = rows[kZip(i) + kHalf];
+      zipped[i] = V::shuffle(a, b, kZip);
+      zipped[i + kUnit] = V::shuffle(a, b, [](int to) { return decltype(kZip){}(to) + kHalf; });
     }
     TILEWISE_UNROLL
     for (int i = 0; i < V::kLanes; ++i) rows[i] = zipped[i];
   }
+}
+
+template <class V>
+TILEWISE_INLINE void transpose_square(typename V::Vec (&rows)[V::kLanes]) {
+  exchange_digits<V, 1, V::kNearLanes>(rows);
+  exchange_digits<V, V::kNearLanes, V::kLanes / V::kNearLanes>(rows);
 }
 
 template <class V>

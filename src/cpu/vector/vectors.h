@@ -36,6 +36,7 @@ template <class V, class RealType, int kBytes>
 struct Vectors {
   using Real = RealType;
   static constexpr int kLanes = kBytes / sizeof(Real);
+  static constexpr int kNearLanes = 16 / sizeof(Real);  // Shuffles among so many are cheapest.
   static constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
   static constexpr int kTileVectors = 2;  // Six rows of this many must fit in the registers.
   static constexpr int kPerWord = 1;
