@@ -24,8 +24,7 @@ namespace {
 
 template <class Real>
 struct BackwardPanel : GradientPanel<Real> {
-  Matrix<Real> q_rows, grad_out_rows;  // [word along queries][dim]
-  Matrix<Real> grad_q;                 // [dim][query]
+  Matrix<Real> grad_q;  // [dim][query]
 };
 
 template <class Real>
@@ -208,14 +207,8 @@ class BackwardWorker {
 
   void start(BackwardPanel<Real>& panel, const Tile& tile, int index) {
     const Group& group = tile.group;
-    const RowRange range = tile.panel(index);
-    gradients_.start(panel, group, range);
-    const auto pack = [&](const View& view, int dim, Matrix<Real> rows) {
-      engine_.pack_interleaved(gradients_.rows_of(view, dim, panel), engine_.padded(range.count),
-                               rows);
-    };
-    pack(problem_.q, problem_.head_dim, panel.q_rows);
-    pack(problem_.grad_out, problem_.value_dim, panel.grad_out_rows);
+    gradients_.start(panel, group, tile.panel(index));
+    panel.grad_q.stride = engine_.lanes(panel.rows.count);
     clear(panel.grad_q, round_up(problem_.head_dim, kMaxLanes));
     if (problem_.delta || sink_terms_) write_statistics(panel);
     if (index == 0) return;

@@ -17,6 +17,8 @@ struct Engine : Kernels<Real> {
 
   int padded(int elements) const { return round_up(elements, this->granule); }
   int words(int elements) const { return ceil_div(elements, this->granule) * this->granule_words; }
+  // Of a panel of so many rows. As a stride, it keeps a short one from crowding a few cache sets.
+  int lanes(int rows) const { return round_up(padded(rows), kMaxLanes); }
   bool has_pairs() const { return this->granule > 1; }
   // Whether an operand is written where its numbers were.
   bool packs_in_place() const { return this->granule_words == 1; }

@@ -91,7 +91,7 @@ class ForwardWorker {
     const auto panels = all_panels_.first(tile.panels());
     for (int index = 0; auto& panel : panels) {
       start(panel, tile.group, tile.panel(index++));
-      panel.q.stride = panel.qv.stride = panel.o.stride = kPanelRows;
+      panel.q.stride = panel.qv.stride = panel.o.stride = engine_.lanes(panel.rows.count);
       pack_columns(engine_, queries_of(panel), staging_, panel.q);
       if (problem_.qv) pack_columns(engine_, qv_of(panel), staging_, panel.qv);
       panel.has_output = false;

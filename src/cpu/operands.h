@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
 #include <span>
 
 #include "cpu/elements.h"
@@ -75,7 +76,7 @@ Matrix<Real> staging_matrix(Scratch& scratch, const Engine<Real>& engine, const 
 template <class Real>
 void pack_columns(const Engine<Real>& engine, const Rows& rows, Matrix<Real> staging,
                   Matrix<Real> columns) {
-  const int count = round_up(engine.padded(rows.count), kMaxLanes);
+  const int count = engine.lanes(rows.count);
   engine.pack_rows(rows, count, staging);
   engine.transpose(staging, count, engine.words(rows.dim), columns);
 }
@@ -102,7 +103,7 @@ class KeyOperand {
     for (Block& block : kept_) {
       block = {};
       if (forms != kTransposed || !has_pairs)
-        block.rows = scratch.matrix<Real>(keys, engine.words(dim));
+        block.room = scratch.matrix<Real>(keys, engine.words(dim));
       if (interleaves) block.interleaved = transposes ? staging : take_interleaved();
       if (transposes) block.transposed = scratch.matrix<Real>(dim, engine.words(keys));
     }
@@ -123,7 +124,12 @@ class KeyOperand {
     block.key_head = group.key_head;
     block.keys = keys;
     const Rows rows = finder_.keys_to_read(view_, dim_, group, keys);
-    if (block.rows.data) engine_.pack_rows(rows, keys.size(), block.rows);
+    block.rows = block.room;
+    if (is_best_in_place(group, rows)) {
+      block.rows = {reinterpret_cast<Real*>(rows.starts[0]), view_.token_stride};
+    } else if (block.rows.data) {
+      engine_.pack_rows(rows, keys.size(), block.rows);
+    }
     if (block.interleaved.data) engine_.pack_interleaved(rows, keys.size(), block.interleaved);
     if (block.transposed.data) {
       engine_.transpose(block.interleaved, engine_.words(keys.size()), dim_, block.transposed);
@@ -150,7 +156,16 @@ class KeyOperand {
     int key_head = 0;
     Interval keys;
     Matrix<Real> rows, interleaved, transposed;
+    Matrix<Real> room;  // For the rows, unless they are read in place.
   };
+
+  // One panel does not repay a copy of plain numbers, if they are too few to crowd the cache.
+  bool is_best_in_place(const Group& group, const Rows& rows) const {
+    constexpr int kMostKeys = 32;
+    return group.rows() <= kPanelRows && group.keys.length <= kMostKeys && !engine_.has_pairs() &&
+           !group.key_layout->paged() && rows.dtype == kRealType<Real> && rows.dim_stride == 1 &&
+           reinterpret_cast<std::uintptr_t>(rows.starts[0]) % sizeof(Real) == 0;
+  }
 
   Block& place_of(Interval keys) const {
     return kept_[keys.begin / engine_.key_block % kept_.size()];

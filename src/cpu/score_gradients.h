@@ -9,6 +9,7 @@ template <class Real>
 struct GradientPanel : Panel<Real> {
   GradientLanes<Real> statistics;
   Matrix<Real> q_columns, grad_out_columns;  // [word along dim][query]
+  Matrix<Real> q_rows, grad_out_rows;        // Optional: [word along queries][dim]
 };
 
 template <class Real>
@@ -52,15 +53,16 @@ class ScoreGradients {
 
   void equip(GradientPanel<Real>& panel) {
     scorer_.equip(panel);
+    panel.q_rows = panel.grad_out_rows = {};
     panel.q_columns = panel_matrix<Real>(scratch_, engine_.words(problem_.head_dim));
     panel.grad_out_columns = panel_matrix<Real>(scratch_, engine_.words(problem_.value_dim));
   }
 
   void start(GradientPanel<Real>& panel, const Group& group, RowRange rows) {
     scorer_.start(panel, group, rows);
-    pack_columns(engine_, rows_of(problem_.q, problem_.head_dim, panel), staging_, panel.q_columns);
-    pack_columns(engine_, rows_of(problem_.grad_out, problem_.value_dim, panel), staging_,
-                 panel.grad_out_columns);
+    pack(rows_of(problem_.q, problem_.head_dim, panel), panel.q_columns, panel.q_rows);
+    pack(rows_of(problem_.grad_out, problem_.value_dim, panel), panel.grad_out_columns,
+         panel.grad_out_rows);
     load_statistics(panel);
   }
 
@@ -151,6 +153,16 @@ class ScoreGradients {
  private:
   Matrix<Real> take_tile() { return panel_matrix<Real>(scratch_, engine_.key_block); }
 
+  // Plain numbers pass through their interleaved form on the way to columns.
+  void pack(const Rows& rows, Matrix<Real>& columns, Matrix<Real> interleaved) const {
+    const bool is_on_the_way = interleaved.data && !engine_.has_pairs();
+    columns.stride = engine_.lanes(rows.count);
+    pack_columns(engine_, rows, is_on_the_way ? interleaved : staging_, columns);
+    if (interleaved.data && !is_on_the_way) {
+      engine_.pack_interleaved(rows, engine_.padded(rows.count), interleaved);
+    }
+  }
+
   LeftOperand<Real> left(Matrix<Real> tile, int key, int lane) const {
     return {tile[key] + first_word_ + engine_.words(lane), tile.stride};
   }
@@ -166,15 +178,17 @@ class ScoreGradients {
   // delta = rowsum(dO * O) - dLSE. The sum is the diagonal of O dO^T, taken by the product that
   // makes dP, so that the two cancel exactly in a row that gives all its weight to one key.
   void load_statistics(GradientPanel<Real>& panel) {
-    const int count = round_up(panel.rows.count, kMaxLanes);
-    engine_.pack_rows(rows_of(problem_.out, problem_.value_dim, panel), count, staging_);
+    const int count = panel.rows.count;
+    engine_.pack_rows(rows_of(problem_.out, problem_.value_dim, panel), round_up(count, kMaxLanes),
+                      staging_);
     for (int i = 0; i < count; i += kMaxLanes) {
-      engine_.multiply({{staging_[i], staging_.stride},
-                        panel.grad_out_columns.from(0, i),
-                        scores_.from(i, i),
-                        kMaxLanes,
-                        kMaxLanes,
-                        engine_.words(problem_.value_dim)});
+      const int side = lesser(kMaxLanes, count - i);
+      engine_.multiply({.a = {staging_[i], staging_.stride},
+                        .b = panel.grad_out_columns.from(0, i),
+                        .c = scores_.from(i, i),
+                        .rows = side,
+                        .columns = side,
+                        .depth = engine_.words(problem_.value_dim)});
     }
 
     constexpr Real kInfinity = ScalarMath<Real>::kInfinity;
