@@ -105,12 +105,9 @@ struct alignas(64) QueryLanes {
 template <class Real>
 struct ScoreTransform {
   const QueryLanes<Real>* lanes = nullptr;
-  int first_key = 0;
   int first_key_position = 0;
   Real softcap = 0;
   bool alibi = false;
-  Matrix<Real> bias = {};  // Optional.
-  bool mask = false;
   Matrix<Real> cap_slopes = {};  // Optional: receives the softcap's derivative.
 };
 
@@ -191,8 +188,11 @@ struct Kernels {
   void (*multiply)(const Product<Real>& product);
   bool needs_contiguous_depth;  // Of the left operand.
 
-  // Scale, softcap, ALiBi, bias and the rule's mask, in place. Afterwards the tile's scale is 1.
+  // Softcap and ALiBi; a bias, with a row for each query; and the rule's mask. Each works in place,
+  // and first applies the tile's scale, which is then 1.
   void (*transform)(ScoreTile<Real>& tile, const ScoreTransform<Real>& transform);
+  void (*add_bias)(ScoreTile<Real>& tile, const Rows& bias);
+  void (*hide_ends)(ScoreTile<Real>& tile, const QueryLanes<Real>& lanes, int first_key);
   // The tile's first key has the bit `first_bit`.
   void (*hide)(const ScoreTile<Real>& tile, const VisibleBits& bits, int first_bit);
   void (*execute)(const Instruction* instructions, int count, Slice slice);

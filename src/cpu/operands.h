@@ -179,26 +179,42 @@ class KeyOperand {
   RowFinder finder_;
 };
 
+// For kernels that read rows where they lie: plain numbers in place of rows that they cannot read.
+template <class Real>
+class RowCopies {
+ public:
+  RowCopies() = default;
+  RowCopies(Scratch& scratch, int rows, int dim)
+      : copy_(scratch.matrix<Real>(rows, dim)), starts_(scratch.take<char*>(rows)) {
+    for (int i = 0; i < rows; ++i) starts_[i] = reinterpret_cast<char*>(copy_[i]);
+  }
+
+  explicit operator bool() const { return starts_ != nullptr; }
+
+  Rows of(const Rows& rows, decltype(Kernels<Real>::pack_rows) pack) const {
+    pack(rows, rows.count, copy_);
+    return {starts_, rows.count, rows.dim, 1, kRealType<Real>};
+  }
+
+ private:
+  Matrix<Real> copy_;
+  char** starts_ = nullptr;
+};
+
 // One block of K or V for the few-query products: where it lies if they can read that, or a copy.
 template <class Real>
 class KeysInPlace {
  public:
   KeysInPlace(const Engine<Real>& engine, Scratch& scratch, const View& view, int dim)
       : plain_(engine.plain), view_(view), dim_(dim) {
-    if (reads_in_place(view) && !engine.is_rescue) return;
-    copy_ = scratch.matrix<Real>(engine.key_block, dim);
-    copy_starts_ = scratch.take<char*>(engine.key_block);
-    for (int i = 0; i < engine.key_block; ++i) copy_starts_[i] = reinterpret_cast<char*>(copy_[i]);
+    if (!reads_in_place(view) || engine.is_rescue) copy_ = {scratch, engine.key_block, dim};
   }
 
   // A copy holds only one key head.
   FewQueries find(const Group& group, int key_heads, Interval keys) {
     constexpr int kBytesAhead = 2 << 10;  // In each of four streams.
     Rows rows = finder_.keys_to_read(view_, dim_, group, keys);
-    if (copy_.data) {
-      plain_.pack_rows(rows, rows.count, copy_);
-      rows = {copy_starts_, rows.count, round_up(dim_, kMaxLanes), 1, kRealType<Real>};
-    }
+    if (copy_) rows = copy_.of(rows, plain_.pack_rows);
     const int size = size_of(view_.dtype);
     const int tokens = key_heads > 1 ? group.queries.length : 1;
     const bool is_one_stream = group.rows() == key_heads && view_.head_stride > view_.token_stride;
@@ -219,8 +235,7 @@ class KeysInPlace {
   const Kernels<Real>& plain_;
   View view_;
   int dim_;
-  Matrix<Real> copy_;
-  char** copy_starts_ = nullptr;
+  RowCopies<Real> copy_;
   RowFinder finder_;
 };
 

@@ -16,9 +16,9 @@ class Scorer {
   Scorer(const Problem& problem, const Engine<Real>& engine, MaskMemo& memo, Scratch& scratch)
       : problem_(problem), plain_(engine.plain), scratch_(scratch) {
     if (Masks<Real>::are_needed(problem)) masks_.emplace(problem, plain_, memo, scratch);
-    if (!problem.bias) return;
-    bias_rows_ = scratch.matrix<Real>(kPanelRows, engine.key_block);
-    bias_ = panel_matrix<Real>(scratch, engine.key_block);
+    if (problem.bias && !is_native<Real>(problem.bias.dtype)) {
+      bias_copy_ = RowCopies<Real>(scratch, kPanelRows, engine.key_block);
+    }
   }
 
   // One of the score function's programs. The caller says what it stores.
@@ -55,18 +55,19 @@ class Scorer {
   // to the softmax, which saves a pass.
   void score(const Panel<Real>& panel, Interval keys, ScoreTile<Real>& tile,
              Matrix<Real> cap_slopes = {}) {
-    const bool masks_ends = !masks_ && !panel.keys_of_all.contains(keys);
-    if (problem_.bias) load_bias(panel, keys, tile.queries);
-    if (masks_ends || transforms() || !(tile.scale > 0)) {
+    if (problem_.alibi_slopes || problem_.softcap > 0 || function_ || !(tile.scale > 0)) {
       plain_.transform(tile, {.lanes = &panel.lanes,
-                              .first_key = keys.begin,
                               .first_key_position = panel.group.visibility.key_position(keys.begin),
                               .softcap = static_cast<Real>(problem_.softcap),
                               .alibi = static_cast<bool>(problem_.alibi_slopes),
-                              .bias = bias_,
-                              .mask = masks_ends,
                               .cap_slopes = cap_slopes});
     }
+    if (problem_.bias) {
+      const Rows bias = finder_.scores(problem_.bias, panel.group, panel.rows, keys);
+      plain_.add_bias(tile, bias_copy_ ? bias_copy_.of(bias, pack_elements<Real>) : bias);
+    }
+    if (!masks_ && !panel.keys_of_all.contains(keys))
+      plain_.hide_ends(tile, panel.lanes, keys.begin);
     if (function_) function_->run(panel, keys, tile.queries, tile.values);
     if (masks_) masks_->hide(tile, keys);
   }
@@ -76,19 +77,12 @@ class Scorer {
     return problem_.alibi_slopes || problem_.softcap > 0 || problem_.bias || function_;
   }
 
-  void load_bias(const Panel<Real>& panel, Interval keys, int queries) {
-    const int count = round_up(queries, kMaxLanes);
-    const Rows rows = finder_.scores(problem_.bias, panel.group, panel.rows, keys);
-    pack_any(plain_, rows, count, bias_rows_);
-    plain_.transpose(bias_rows_, count, rows.dim, bias_);
-  }
-
   const Problem& problem_;
   const Kernels<Real>& plain_;
   Scratch& scratch_;
   std::optional<Masks<Real>> masks_;
   std::optional<Interpreter<Real>> function_;
-  Matrix<Real> bias_rows_, bias_;
+  RowCopies<Real> bias_copy_;
   RowFinder finder_;
 };
 

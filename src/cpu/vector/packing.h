@@ -127,6 +127,17 @@ struct Element {
     }
   }
 
+  // One vector of each of the rows from `row` on.
+  TILEWISE_INLINE static void read_square(const Rows& rows, int row, int column,
+                                          Vec (&square)[V::kLanes]) {
+    const bool is_whole = row + V::kLanes <= rows.count && column < whole_columns(rows);
+    TILEWISE_UNROLL
+    for (int i = 0; i < V::kLanes; ++i) {
+      square[i] =
+          decode(is_whole ? load(rows.starts[row + i], column) : gather(rows, row + i, column));
+    }
+  }
+
  private:
   static char* address(const Rows& rows, int row, int column) {
     return rows.starts[row] + column * rows.dim_stride * kBytes;

@@ -1,61 +1,10 @@
-// What happens to a tile between the products: score transforms, the softmax, and its gradient.
+// From a tile of scores to its weights and their gradients.
 #pragma once
 
 #include "cpu/kernels.h"
 #include "cpu/vector/math.h"
-#include "rules/scores.h"
 
 namespace tilewise::cpu {
-
-template <class V>
-void transform(ScoreTile<typename V::Real>& tile, const ScoreTransform<typename V::Real>& steps) {
-  using Vec = typename V::Vec;
-  using Ints = typename V::Ints;
-  const auto [lanes, first_key, first_position, cap, has_alibi, bias, has_mask, cap_slopes] = steps;
-  const auto [values, keys, queries, scale] = tile;
-  const auto factor = V::splat(cap > 0 ? scale / cap : scale);
-
-  for (int lane = 0; lane < queries; lane += V::kLanes) {
-    const Ints begin = V::template load<Ints>(lanes->first_key + lane) - first_key;
-    const Ints end = V::template load<Ints>(lanes->end_key + lane) - first_key;
-    const Ints ahead = V::template load<Ints>(lanes->position + lane) - first_position;
-    const Vec slope = V::load(lanes->alibi_slope + lane);
-    for (int key = 0; key < keys; ++key) {
-      Vec score = V::load(values[key] + lane) * factor;
-      if (cap > 0) {
-        const Capped<Vec> capped = softcap(tanh<V>(score), cap);
-        score = capped.score;
-        if (cap_slopes.data) V::store(cap_slopes[key] + lane, capped.slope);
-      }
-      if (has_alibi) {
-        const Vec distance = __builtin_convertvector(ahead - key, Vec);
-        score = alibi(score, slope, V::max(-distance, distance));
-      }
-      if (bias.data) score += V::load(bias[key] + lane);
-      if (has_mask) {
-        const Vec hidden = V::splat(-V::kInfinity);
-        score = V::select(begin <= key, V::select(key < end, score, hidden), hidden);
-      }
-      V::store(values[key] + lane, score);
-    }
-  }
-  tile.scale = 1;
-}
-
-template <class V>
-void hide(const ScoreTile<typename V::Real>& tile, const VisibleBits& bits, int first_bit) {
-  constexpr int kWordKeys = VisibleBits::kWordKeys;
-  const auto [values, keys, queries, scale] = tile;
-  for (int key = 0; key < keys; ++key) {
-    const u32* words = bits.words[(first_bit + key) / kWordKeys];
-    const u32 bit = 1U << (first_bit + key) % kWordKeys;
-    for (int lane = 0; lane < queries; lane += V::kLanes) {
-      const auto seen = (V::template load<typename V::Bits>(words + lane) & bit) != 0;
-      V::store(values[key] + lane,
-               V::select(seen, V::load(values[key] + lane), V::splat(-V::kInfinity)));
-    }
-  }
-}
 
 // Dropout for one vector of queries.
 template <class V>

@@ -6,6 +6,7 @@
 #include "cpu/vector/one_query.h"
 #include "cpu/vector/packing.h"
 #include "cpu/vector/products.h"
+#include "cpu/vector/scores.h"
 #include "cpu/vector/softmax.h"
 
 namespace tilewise::cpu {
@@ -37,6 +38,8 @@ constexpr Kernels<typename V::Real> kernels_for() {
           .multiply = multiply<V>,
           .needs_contiguous_depth = false,
           .transform = transform<V>,
+          .add_bias = add_bias<V>,
+          .hide_ends = hide_ends<V>,
           .hide = hide<V>,
           .execute = Execution<V>::run,
           .softmax = softmax<V>,
