@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <functional>
 #include <utility>
 
 namespace tilewise::cpu {
@@ -14,6 +15,7 @@ constexpr int kTasksPerThread = 2;  // At least, so that the last ones end close
 constexpr int kMaxSplits = 32;
 // From this many multiply-adds, idle threads take over panels of a forward's task.
 constexpr double kLongPanel = 4e6;
+constexpr double kSmallGroup = 2e7;  // Multiply-adds in its forward.
 
 i64 second_level_cache_bytes() {
 #ifdef _SC_LEVEL2_CACHE_SIZE
@@ -22,8 +24,6 @@ i64 second_level_cache_bytes() {
 #endif
   return i64{512} << 10;
 }
-
-bool is_ragged(const Problem& problem) { return problem.queries.ragged() || problem.keys.ragged(); }
 
 i64 panels_of(const Group& group) { return ceil_div<i64>(group.rows(), kPanelRows); }
 
@@ -37,11 +37,27 @@ double work_of(const Problem& problem, const Group& group) {
   return (rows * keys + kPairsPerRow * (rows + keys)) * (problem.head_dim + problem.value_dim);
 }
 
-double total_work(const Problem& problem, const Selection& selection) {
-  double work = 0;
+std::vector<SequenceRun> runs_of(const Problem& problem, const Selection& selection) {
+  std::vector<SequenceRun> runs;
   for (int i = 0; i < problem.batch; ++i) {
-    if (selection(i)) work += work_of(problem, Group::of(problem, i, 0));
+    if (!selection(i)) continue;
+    const auto continues = [&](const SequenceRun& run) {
+      return run.first.sequence + run.count == i &&
+             run.first.queries.length == problem.queries.extent(i).length &&
+             run.first.keys.length == problem.keys.extent(i).length;
+    };
+    if (runs.empty() || !continues(runs.back())) {
+      const Group group = Group::of(problem, i, 0);
+      runs.push_back({group, 0, work_of(problem, group)});
+    }
+    ++runs.back().count;
   }
+  return runs;
+}
+
+double total_work(const Problem& problem, const std::vector<SequenceRun>& runs) {
+  double work = 0;
+  for (const SequenceRun& run : runs) work += run.count * run.group_work;
   return work * problem.key_heads;
 }
 
@@ -79,9 +95,7 @@ int most_key_heads(const Group& group) {
 }
 
 // All of a group's blocks of keys, if they fit in the cache and enough panels use them. Or none.
-int blocks_to_keep(const Problem& problem, const ForwardNeeds& needs) {
-  if (problem.batch == 0 || is_ragged(problem)) return 0;
-  const Group group = Group::of(problem, 0, 0);
+int blocks_to_keep(const Group& group, const ForwardNeeds& needs) {
   const Blocks blocks =
       Blocks::covering(group.visible_keys(), {}, needs.key_block, needs.key_block);
   const bool fits = blocks.count * needs.block_bytes <= second_level_cache_bytes() / 2;
@@ -97,68 +111,71 @@ int panels_in_cache(i64 panel_bytes) {
 
 ForwardSchedule::ForwardSchedule(const Problem& problem, const Selection& selection,
                                  const ForwardNeeds& needs)
-    : problem_(problem), sequences_(problem.batch), kept_blocks_(blocks_to_keep(problem, needs)) {
-  const double work = total_work(problem, selection);
+    : problem_(problem) {
+  const std::vector<SequenceRun> runs = runs_of(problem, selection);
+  const double work = total_work(problem, runs);
   threads_ = threads_for(work);
+  if (runs.size() == 1) kept_blocks_ = blocks_to_keep(runs.front().first, needs);
   const int max_panels = keeps_keys() ? 1 : panels_in_cache(needs.panel_bytes);
-  for (int i = 0; i < problem.batch; ++i) {
-    const Group group = Group::of(problem, i, 0);
-    Sequence& sequence = sequences_[i];
-    sequence.first_task = tasks_;
-    sequence.first_part = parts_;
-    if (group.rows() == 0 || !selection(i)) continue;
-
-    sequence.splits = splits_of(group, problem.key_splits);
-    const i64 pieces = panels_of(group) * sequence.splits.count;
-    const double panel_work = work_of(problem, group) / static_cast<double>(pieces);
+  cuts_.reserve(runs.size());
+  for (const SequenceRun& run : runs) {
+    const Group& group = run.first;
+    if (group.rows() == 0) continue;
+    Cut cut{.run = run,
+            .first_task = tasks_,
+            .first_part = parts_,
+            .splits = splits_of(group, problem.key_splits)};
+    const double panel_work =
+        run.group_work / static_cast<double>(panels_of(group) * cut.splits.count);
     if (group.has_few_rows) {
-      sequence.key_heads = lesser(
-          panels_per_task(needs.in_place ? most_key_heads(group) : 1, panel_work, work, threads_),
-          problem.key_heads);
+      const int most = needs.in_place ? most_key_heads(group) : 1;
+      cut.key_heads = lesser(panels_per_task(most, panel_work, work, threads_), problem.key_heads);
     } else {
       const bool is_long = panel_work > kLongPanel;
       const int panels =
           panels_per_task(max_panels, panel_work, work, threads_, is_long ? 1 : kTasksPerThread);
-      sequence.panels = static_cast<int>(lesser<i64>(panels, panels_of(group)));
-      has_long_tiles_ |= is_long && sequence.panels > 1;
+      cut.panels = static_cast<int>(lesser<i64>(panels, panels_of(group)));
+      has_long_tiles_ |= is_long && cut.panels > 1;
     }
-    sequence.tiles = ceil_div<i64>(panels_of(group), sequence.panels);
-    sequence.head_runs = ceil_div(problem.key_heads, sequence.key_heads);
-    max_panels_ = greater(max_panels_, sequence.panels);
-    tasks_ += sequence.tiles * sequence.splits.count * sequence.head_runs;
-    if (sequence.splits.count > 1) {
-      parts_ += group.rows() * problem.key_heads * sequence.splits.count;
+    cut.tiles = ceil_div<i64>(panels_of(group), cut.panels);
+    cut.head_runs = ceil_div(problem.key_heads, cut.key_heads);
+    max_panels_ = greater(max_panels_, cut.panels);
+    tasks_ += run.count * cut.tiles * cut.splits.count * cut.head_runs;
+    if (cut.splits.count > 1) {
+      parts_ += run.count * group.rows() * problem.key_heads * cut.splits.count;
     }
+    cuts_.push_back(cut);
   }
 }
 
+// Neighbouring heads share pages and cache lines, so tasks go in runs unless they differ in size.
 Deal ForwardSchedule::deal() const {
-  return is_ragged(problem_) || (problem_.mask.hides_keys() && !keeps_keys()) ? Deal::kInTurn
-                                                                              : Deal::kInRuns;
+  if (cuts_.size() != 1) return Deal::kInTurn;
+  const bool tiles_differ = cuts_.front().tiles > 1 && problem_.mask.hides_keys();
+  return tiles_differ && !keeps_keys() ? Deal::kInTurn : Deal::kInRuns;
 }
 
 // The last tiles go first: under a causal mask they are the longest.
 ForwardTask ForwardSchedule::task(i64 index) const {
-  const auto found = std::ranges::upper_bound(sequences_, index, {}, &Sequence::first_task) - 1;
-  const Sequence& sequence = *found;
-  index -= sequence.first_task;
+  const Cut& cut = std::ranges::upper_bound(cuts_, index, {}, &Cut::first_task)[-1];
+  index -= cut.first_task;
   const auto digit = [&index](i64 base) { return std::exchange(index, index / base) % base; };
   const bool by_head = deal() == Deal::kInRuns;  // Then a thread's tiles share their keys.
-  const auto split = static_cast<int>(digit(sequence.splits.count));
-  const i64 fast_tile = by_head ? digit(sequence.tiles) : 0;
-  const auto head_run = static_cast<int>(digit(sequence.head_runs));
-  const i64 tile = sequence.tiles - 1 - (by_head ? fast_tile : index);
+  const auto split = static_cast<int>(digit(cut.splits.count));
+  const i64 fast_tile = by_head ? digit(cut.tiles) : 0;
+  const auto head_run = static_cast<int>(digit(cut.head_runs));
+  const i64 tile = cut.tiles - 1 - (by_head ? fast_tile : digit(cut.tiles));
+  const auto in_run = static_cast<int>(index);
 
-  ForwardTask task;
-  const Group group = Group::of(problem_, static_cast<int>(found - sequences_.begin()),
-                                head_run * sequence.key_heads);
-  task.key_heads = lesser(sequence.key_heads, problem_.key_heads - group.key_head);
-  const int first_key = sequence.splits[split].begin;
-  task.tile = Tile::of(group, group.run(tile, sequence.panels * kPanelRows),
-                       {first_key, first_key + sequence.splits.size});
-  const int splits = sequence.splits.count;
-  task.split = {split, splits, sequence.first_part + group.key_head * group.rows() * splits};
-  return task;
+  const Group group =
+      Group::of(problem_, cut.run.first.sequence + in_run, head_run * cut.key_heads);
+  const int first_key = cut.splits[split].begin;
+  const i64 groups_before = i64{in_run} * problem_.key_heads + group.key_head;
+  return {.tile = Tile::of(group, group.run(tile, cut.panels * kPanelRows),
+                           {first_key, first_key + cut.splits.size}),
+          .key_heads = lesser(cut.key_heads, problem_.key_heads - group.key_head),
+          .split = {split, cut.splits.count,
+                    cut.first_part + groups_before * group.rows() * cut.splits.count}};
 }
 
 // From one tile to the next, neither end of the keys rises.
@@ -177,32 +194,35 @@ KeyDuties BackwardTask::duties(i64 index, int key_block) const {
 BackwardSchedule::BackwardSchedule(const Problem& problem, const Selection& selection,
                                    int max_panels)
     : problem_(problem) {
-  std::vector<double> works(problem.batch);
+  const std::vector<SequenceRun> runs = runs_of(problem, selection);
   i64 most_panels = 1;
   double bytes = 0;
-  for (int i = 0; i < problem.batch; ++i) {
-    if (!selection(i)) continue;
-    by_work_.push_back(i);
-    const Group group = Group::of(problem, i, 0);
-    works[i] = work_of(problem, group);
-    bytes += backward_bytes(problem, group);
-    most_panels = greater(most_panels, panels_of(group));
+  for (const SequenceRun& run : runs) {
+    for (int i = 0; i < run.count; ++i)
+      by_work_.emplace_back(run.group_work, run.first.sequence + i);
+    bytes += run.count * backward_bytes(problem, run.first);
+    most_panels = greater(most_panels, panels_of(run.first));
   }
   max_panels_ = static_cast<int>(lesser<i64>(max_panels, most_panels));
-  std::ranges::sort(by_work_, [&](int a, int b) { return works[a] > works[b]; });
-  const double work = total_work(problem, selection);
+  is_even_ = runs.size() == 1;
+  if (!is_even_) std::ranges::sort(by_work_, std::greater{});
+  const double work = total_work(problem, runs);
   threads_ = threads_for(2.5 * work);  // Five products, to the forward's two.
   stays_in_caches_ = bytes <= static_cast<double>(threads_ * second_level_cache_bytes());
 
-  // Shared are the groups that exceed a thread's share, and the last two or three rounds: a slow
-  // core that took a whole group then would end long after the others.
+  // Shared are the groups that exceed a thread's share and, unless they are small, the last two or
+  // three rounds: a slow core that took a whole group then would end long after the others.
   const i64 groups = std::ssize(by_work_) * problem.key_heads;
-  const auto work_at = [&](i64 rank) { return works[by_work_[rank / problem.key_heads]]; };
+  const auto work_at = [&](i64 rank) { return by_work_[rank / problem.key_heads].first; };
   while (first_whole_group_ < groups && work_at(first_whole_group_) * threads_ > 1.001 * work) {
     ++first_whole_group_;
   }
   const i64 rounds = (groups - first_whole_group_) / threads_;
-  whole_groups_ = threads_ == 1 ? groups : greater<i64>(rounds - 2, rounds > 1 ? 1 : 0) * threads_;
+  const bool are_small =
+      rounds >= (most_panels <= 2 ? 1 : 6) && work_at(first_whole_group_) < kSmallGroup;
+  whole_groups_ = threads_ == 1 || are_small
+                      ? groups - first_whole_group_
+                      : greater<i64>(rounds - 2, rounds > 1 ? 1 : 0) * threads_;
 
   i64 most_tiles = 0;
   const auto share = [&](i64 rank) {
@@ -226,13 +246,14 @@ BackwardSchedule::BackwardSchedule(const Problem& problem, const Selection& sele
 // Where equal groups come out even, dealing in turn keeps each in one thread's cache unless that
 // lags. If they would not stay there anyway, smaller tasks on demand make up better for slow cores.
 Deal BackwardSchedule::deal() const {
-  const bool is_even = !is_ragged(problem_) && shared_groups_.size() % threads_ == 0;
-  return threads_ == 1 || (is_even && stays_in_caches_) ? Deal::kInTurn : Deal::kOnDemand;
+  if (shared_groups_.empty()) return is_even_ ? Deal::kInRuns : Deal::kInTurn;
+  const bool comes_out_even = is_even_ && shared_groups_.size() % threads_ == 0;
+  return comes_out_even && stays_in_caches_ ? Deal::kInTurn : Deal::kOnDemand;
 }
 
 // A group with no rows still has a tile, which writes its keys' zeros.
 BackwardTask BackwardSchedule::whole_group(i64 rank, int panels) const {
-  const Group group = Group::of(problem_, by_work_[rank / problem_.key_heads],
+  const Group group = Group::of(problem_, by_work_[rank / problem_.key_heads].second,
                                 static_cast<int>(rank % problem_.key_heads));
   const i64 tiles = greater<i64>(1, ceil_div<i64>(panels_of(group), panels));
   return {.group = group, .panels = panels, .end_tile = tiles, .tiles = tiles};

@@ -4,6 +4,7 @@
 // splits. The thread count only decides how many panels travel together, and who runs them when.
 #pragma once
 
+#include <utility>
 #include <vector>
 
 #include "cpu/engine.h"
@@ -14,6 +15,14 @@ namespace tilewise::cpu {
 
 // How many panels of this size stay in a core's second-level cache. A power of two.
 int panels_in_cache(i64 panel_bytes);
+
+// Neighbours in the batch that have the same lengths, and the multiply-adds in a forward of one of
+// their groups.
+struct SequenceRun {
+  Group first;
+  int count = 0;
+  double group_work = 0;
+};
 
 // Where a group's partial results go. Row i of split s is part first_part + s * rows + i.
 struct Split {
@@ -54,22 +63,23 @@ class ForwardSchedule {
   i64 parts() const { return parts_; }
 
  private:
-  struct Sequence {
+  // How each sequence of a run is cut.
+  struct Cut {
+    SequenceRun run;
     i64 first_task = 0;
     i64 first_part = 0;
     i64 tiles = 0;
     int head_runs = 0;
     int panels = 1;     // In a task.
     int key_heads = 1;  // Likewise.
-    Blocks splits;
+    Blocks splits = {};
   };
 
   bool keeps_keys() const { return kept_blocks_ > 0; }
 
   const Problem& problem_;
-  std::vector<Sequence> sequences_;
-  int kept_blocks_;
-
+  std::vector<Cut> cuts_;
+  int kept_blocks_ = 0;
   int threads_ = 1;
   int max_panels_ = 1;
   bool has_long_tiles_ = false;
@@ -124,7 +134,8 @@ class BackwardSchedule {
   BackwardTask whole_group(i64 rank, int panels) const;
 
   const Problem& problem_;
-  std::vector<int> by_work_;  // Sequences, from the most work to the least.
+  std::vector<std::pair<double, int>> by_work_;  // Sequences, from the most to the least.
+  bool is_even_ = false;
   bool stays_in_caches_ = false;
   int threads_ = 1;
   int max_panels_ = 1;
