@@ -1,11 +1,13 @@
 // The backward pass: FlashAttention-2, Algorithm 2, with its loops exchanged. A tile's panels of Q,
 // dO and dQ stay in the second-level cache while blocks of K, V, dK and dV stream past.
 //
-// Each key receives its panels' shares from the last panel to the first. Where threads share a
-// group, a tile follows the one before it through the keys, a block behind, so the order and the
+// Each key receives a band's shares from the last panel to the first. Where threads share a
+// band, a tile follows the one before it through the keys, a block behind, so the order and the
 // bits are the same for any number of threads.
 #include <atomic>
+#include <memory>
 #include <numeric>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -28,12 +30,13 @@ struct BackwardPanel : GradientPanel<Real> {
 };
 
 template <class Real>
-struct SharedGroup {
+struct SharedBand {
   KeySums<Real> sums;
   std::vector<Progress> progress;  // For each tile: it and all before it have done with these keys.
+  std::unique_ptr<Progress> ended = std::make_unique<Progress>(0);  // Counts tiles.
 };
 
-// A tile's place in its group's line. A thread that is alone in a group never waits.
+// A tile's place in its band's line. A thread that is alone in a group never waits.
 struct Turn {
   const TaskQueue* queue = nullptr;
   const Progress* ahead = nullptr;
@@ -85,43 +88,72 @@ class BackwardWorker {
                             });
   }
 
-  void run(std::span<SharedGroup<Real>> shared) {
+  void run(std::span<SharedBand<Real>> shared) {
     while (const auto index = queue_.take()) {
       const BackwardTask task = schedule_.task(*index);
-      if (task.shared < 0) {
-        run_alone(task);
+      if (task.kind == BackwardTask::kWholeGroup) {
+        run_group(task.band);
+      } else if (task.kind == BackwardTask::kSharedTile) {
+        run_shared_tile(task, shared[task.shared]);
       } else {
-        run_shared(task, shared[task.shared]);
+        add_shared_bands(task, shared.subspan(task.shared, task.band.count));
       }
     }
     captured_.finish();
   }
 
  private:
-  void run_alone(const BackwardTask& task) {
+  void run_group(const Band& first) {
+    const auto run_band = [this](const Band& band, const KeySums<Real>& sums) {
+      for (i64 tile = 0; tile < band.tiles(); ++tile) run_tile(band, tile, sums, {});
+    };
     Scratch scratch;
-    const KeySums<Real> sums(problem_, engine_, scratch, task);
-    for (i64 tile = 0; tile < task.tiles; ++tile) run_tile(task, tile, sums, {});
+    const KeySums<Real> total(problem_, engine_, scratch, first, /*is_shared=*/false);
+    run_band(first, total);
+    if (first.count == 1) return;
+    const KeySums<Real> sums(problem_, engine_, scratch, first, /*is_shared=*/false);
+    const Interval keys{0, first.group.keys.length};
+    for (int index = 1; index < first.count; ++index) {
+      run_band(first.other(index), sums);
+      total.add(sums, keys);
+    }
+    for (int key = 0; key < keys.end; key += kMaxKeyBlock) {
+      total.store(first.group, keys.within({key, key + kMaxKeyBlock}));
+    }
   }
 
-  void run_shared(const BackwardTask& task, SharedGroup<Real>& shared) {
-    Progress* own = &shared.progress[task.first_tile];
-    const Turn turn{&queue_, task.first_tile > 0 ? own - 1 : nullptr, own};
-    run_tile(task, task.first_tile, shared.sums, turn);
+  void run_shared_tile(const BackwardTask& task, SharedBand<Real>& shared) {
+    Progress* own = &shared.progress[task.tile];
+    run_tile(task.band, task.tile, shared.sums, {&queue_, task.tile > 0 ? own - 1 : nullptr, own});
+    ++shared.ended->reached;
+  }
+
+  void add_shared_bands(const BackwardTask& task, std::span<SharedBand<Real>> bands) {
+    const KeySums<Real>& total = bands.front().sums;
+    for (const SharedBand<Real>& band : bands) {
+      queue_.wait_for(*band.ended, static_cast<int>(band.progress.size()));
+      if (&band.sums != &total) total.add(band.sums, task.keys);
+    }
+    total.store(task.band.group, task.keys);
   }
 
   // Panels are read as the first block reaches them, and results are written as they are finished.
   // So the traffic with memory is spread among the products, which hide it.
-  void run_tile(const BackwardTask& task, i64 index, const KeySums<Real>& sums, Turn turn) {
-    const Tile tile = task.tile(index);
+  void run_tile(const Band& band, i64 index, const KeySums<Real>& sums, Turn turn) {
+    const Tile tile = band.tile(index);
     const int size = engine_.key_block;
-    const auto [visits, zeroes, stores] = task.duties(index, size);
+    const auto [visits, zeroes, stores] = band.duties(index, size);
     turn.skip_to(visits.begin);
     for (int first = visits.begin; first == visits.begin || first < visits.end; first += size) {
       queue_.checkpoint(engine_.enter);
       const Interval block = visits.within({first, first + size});
       const Interval keys = widen(block.within(tile.keys), engine_.granule);
-      look_ahead(task, index, visits.within({first + size, first + 2 * size}));
+      prefetcher_.begin_block();
+      if (block.end < visits.end) {
+        prefetcher_.add_keys(tile.group, visits.within({first + size, first + 2 * size}));
+      } else if (const auto next = next_tile(band, index, sums.is_shared())) {
+        fetch_start(*next);
+      }
       if (zeroes.contains(first)) sums.zero(block);
       bool loaded = false;
       for (int i = tile.panels(); auto& panel : all_panels_.first(tile.panels())) {
@@ -142,22 +174,21 @@ class BackwardWorker {
     }
   }
 
-  void look_ahead(const BackwardTask& task, i64 index, Interval next_block) {
-    prefetcher_.begin_block();
-    if (!next_block.empty()) return prefetcher_.add_keys(task.group, next_block);
-    const auto add_start = [&](const Tile& next) {
-      const RowRange rows = next.panel(greater(next.panels() - 1, 0));
-      prefetcher_.add_queries(problem_.q, problem_.head_dim, next.group, rows);
-      prefetcher_.add_queries(problem_.grad_out, problem_.value_dim, next.group, rows);
-      prefetcher_.add_queries(problem_.out, problem_.value_dim, next.group, rows);
-      prefetcher_.add_keys(next.group, next.keys_at(0, engine_.key_block));
-    };
-    if (index + 1 < task.end_tile) {
-      add_start(task.tile(index + 1));
-    } else if (const auto next_index = queue_.peek()) {
-      const BackwardTask next = schedule_.task(*next_index);
-      add_start(next.tile(next.first_tile));
-    }
+  std::optional<Tile> next_tile(const Band& band, i64 index, bool is_shared) const {
+    if (!is_shared && index + 1 < band.tiles()) return band.tile(index + 1);
+    if (!is_shared && band.index + 1 < band.count) return band.other(band.index + 1).tile(0);
+    const auto next = queue_.peek();
+    if (!next) return {};
+    const BackwardTask task = schedule_.task(*next);
+    return task.band.tile(task.tile);
+  }
+
+  void fetch_start(const Tile& tile) {
+    const RowRange rows = tile.panel(greater(tile.panels() - 1, 0));
+    prefetcher_.add_queries(problem_.q, problem_.head_dim, tile.group, rows);
+    prefetcher_.add_queries(problem_.grad_out, problem_.value_dim, tile.group, rows);
+    prefetcher_.add_queries(problem_.out, problem_.value_dim, tile.group, rows);
+    prefetcher_.add_keys(tile.group, tile.keys_at(0, engine_.key_block));
   }
 
   void step(BackwardPanel<Real>& panel, Interval keys, const KeySums<Real>& sums) {
@@ -289,12 +320,13 @@ void run_pass(const BackwardProblem& problem, const Engine<Real>& engine,
               const Selection& selection, const View& sink_terms) {
   const int operand_words = engine.words(problem.head_dim) + engine.words(problem.value_dim);
   const i64 panel_words = i64{kPanelRows} * (2 * operand_words + problem.head_dim);
-  const BackwardSchedule schedule(problem, selection,
-                                  panels_in_cache(panel_words * i64{sizeof(Real)}));
+  const BackwardSchedule schedule(
+      problem, selection, panels_in_cache(panel_words * i64{sizeof(Real)}), engine.key_block);
   Scratch scratch;
-  std::vector<SharedGroup<Real>> shared;
-  for (const BackwardTask& task : schedule.shared_groups()) {
-    shared.push_back({{problem, engine, scratch, task}, std::vector<Progress>(task.tiles)});
+  std::vector<SharedBand<Real>> shared;
+  for (const Band& band : schedule.shared_bands()) {
+    shared.push_back({{problem, engine, scratch, band, /*is_shared=*/true},
+                      std::vector<Progress>(band.tiles())});
   }
   MaskMemo memo(problem);
   run_workers(schedule.threads(), schedule.tasks(), schedule.deal(), [&](TaskQueue& queue) {

@@ -1,25 +1,27 @@
 // The backward's dK and dV while they are summed.
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <functional>
 
 #include "cpu/operands.h"
 #include "cpu/schedule.h"
 
 namespace tilewise::cpu {
 
-// One group's, before the scale and dropout's scale.
+// One band's, before the scale and dropout's scale.
 template <class Real>
 class KeySums {
  public:
   // A group of one tile has done with each block before the next, so all its blocks share a place.
   KeySums(const BackwardProblem& problem, const Engine<Real>& engine, Scratch& scratch,
-          const BackwardTask& task)
+          const Band& band, bool is_shared)
       : problem_(problem),
         engine_(engine),
-        is_shared_(task.shared >= 0),
-        rows_(lesser(engine.padded(task.group.keys.length),
-                     task.tiles == 1 ? engine.key_block : kMaxTokens)),
+        is_shared_(is_shared),
+        rows_(lesser(engine.padded(band.group.keys.length),
+                     band.count == 1 && band.tiles() == 1 ? engine.key_block : kMaxTokens)),
         k_(scratch.dense_matrix<Real>(rows_, problem.head_dim)),
         v_(scratch.dense_matrix<Real>(rows_, problem.value_dim)) {}
 
@@ -30,6 +32,14 @@ class KeySums {
   void zero(Interval block) const {
     clear(k(block.begin), engine_.padded(block.size()));
     clear(v(block.begin), engine_.padded(block.size()));
+  }
+
+  void add(const KeySums& other, Interval keys) const {
+    const auto add_rows = [&](Matrix<Real> to, Matrix<Real> from) {
+      std::transform(to.data, to[keys.size()], from.data, to.data, std::plus{});
+    };
+    add_rows(k(keys.begin), other.k(keys.begin));
+    add_rows(v(keys.begin), other.v(keys.begin));
   }
 
   void store(const Group& group, Interval block) const {

@@ -15,7 +15,8 @@ constexpr int kTasksPerThread = 2;  // At least, so that the last ones end close
 constexpr int kMaxSplits = 32;
 // From this many multiply-adds, idle threads take over panels of a forward's task.
 constexpr double kLongPanel = 4e6;
-constexpr double kSmallGroup = 2e7;  // Multiply-adds in its forward.
+constexpr double kSmallGroup = 2e7;     // Multiply-adds in its forward.
+constexpr int kMergedKeys = kMaxLanes;  // In a task that adds up bands.
 
 i64 second_level_cache_bytes() {
 #ifdef _SC_LEVEL2_CACHE_SIZE
@@ -102,6 +103,18 @@ int blocks_to_keep(const Group& group, const ForwardNeeds& needs) {
   return fits && panels_of(group) > 2 ? blocks.count : 0;
 }
 
+// A band is long enough that adding its sums costs little beside making them.
+int bands_of(const Group& group, int key_block) {
+  constexpr int kTilesAtOnce = 16;
+  const int blocks = ceil_div(group.keys.length, key_block);
+  if (blocks == 0) return 1;
+  const i64 most = panels_of(group) / greater(4, 2 * blocks);
+  return static_cast<int>(clamp<i64>(kTilesAtOnce / blocks, 1, greater<i64>(most, 1)));
+}
+
+i64 first_panel(const Band& band) { return panels_of(band.group) * band.index / band.count; }
+i64 end_panel(const Band& band) { return first_panel(band.other(band.index + 1)); }
+
 }  // namespace
 
 int panels_in_cache(i64 panel_bytes) {
@@ -178,22 +191,35 @@ ForwardTask ForwardSchedule::task(i64 index) const {
                     cut.first_part + groups_before * group.rows() * cut.splits.count}};
 }
 
+i64 Band::tiles() const {
+  return greater<i64>(1, ceil_div<i64>(end_panel(*this) - first_panel(*this), tile_panels));
+}
+
+Tile Band::tile(i64 place) const {
+  const i64 first = (first_panel(*this) + (tiles() - 1 - place) * tile_panels) * kPanelRows;
+  const i64 end = lesser(end_panel(*this) * kPanelRows, group.rows());
+  return Tile::of(
+      group, {first, static_cast<int>(lesser<i64>(end - first, i64{tile_panels} * kPanelRows))});
+}
+
 // From one tile to the next, neither end of the keys rises.
-KeyDuties BackwardTask::duties(i64 index, int key_block) const {
+KeyDuties Band::duties(i64 place, int key_block) const {
   const int all = group.keys.length;
+  const i64 last = tiles() - 1;
   const auto begin = [&](i64 i) {
-    return i < 0 ? all : i + 1 >= tiles ? 0 : round_down(tile(i).keys.begin, key_block);
+    return i < 0 ? all : i >= last ? 0 : round_down(tile(i).keys.begin, key_block);
   };
   const auto end = [&](i64 i) {
-    return i == tiles ? 0 : clamp(round_up(tile(i).keys.end, key_block), begin(i - 1), all);
+    return i > last ? 0 : clamp(round_up(tile(i).keys.end, key_block), begin(i - 1), all);
   };
-  const Interval visits{begin(index), end(index)};
-  return {visits, {visits.begin, begin(index - 1)}, {end(index + 1), visits.end}};
+  const Interval visits{begin(place), end(place)};
+  const Interval stores = count == 1 ? Interval{end(place + 1), visits.end} : Interval{};
+  return {visits, {visits.begin, begin(place - 1)}, stores};
 }
 
 BackwardSchedule::BackwardSchedule(const Problem& problem, const Selection& selection,
-                                   int max_panels)
-    : problem_(problem) {
+                                   int max_panels, int key_block)
+    : problem_(problem), key_block_(key_block) {
   const std::vector<SequenceRun> runs = runs_of(problem, selection);
   i64 most_panels = 1;
   double bytes = 0;
@@ -224,49 +250,59 @@ BackwardSchedule::BackwardSchedule(const Problem& problem, const Selection& sele
                       ? groups - first_whole_group_
                       : greater<i64>(rounds - 2, rounds > 1 ? 1 : 0) * threads_;
 
-  i64 most_tiles = 0;
   const auto share = [&](i64 rank) {
-    const auto pieces = static_cast<double>(whole_group(rank, 1).tiles);
+    Band band = first_band(rank, 1);
+    const auto panels = static_cast<double>(greater<i64>(panels_of(band.group), 1));
     const int takers = stays_in_caches_ ? threads_ : 2 * threads_;
-    const int panels = panels_per_task(max_panels_, work_at(rank) / pieces, work, takers);
-    shared_groups_.push_back(whole_group(rank, panels));
-    most_tiles = greater(most_tiles, shared_groups_.back().tiles);
+    band.tile_panels = panels_per_task(max_panels_, work_at(rank) / panels, work, takers);
+    for (int i = 0; i < band.count; ++i) shared_bands_.push_back(band.other(i));
   };
   for (i64 rank = 0; rank < first_whole_group_; ++rank) share(rank);
   for (i64 rank = first_whole_group_ + whole_groups_; rank < groups; ++rank) share(rank);
+  list_shared_tasks();
+}
 
-  // Groups take turns, so that a tile seldom has to wait for the one before it.
+// Bands take turns, so that a tile seldom has to wait for the one before it.
+void BackwardSchedule::list_shared_tasks() {
+  const auto bands = static_cast<int>(shared_bands_.size());
+  i64 most_tiles = 0;
+  for (const Band& band : shared_bands_) most_tiles = greater(most_tiles, band.tiles());
   for (i64 tile = 0; tile < most_tiles; ++tile) {
-    for (int i = 0; i < std::ssize(shared_groups_); ++i) {
-      if (tile < shared_groups_[i].tiles) shared_tiles_.push_back({i, tile});
+    for (int i = 0; i < bands; ++i) {
+      if (tile < shared_bands_[i].tiles())
+        shared_tasks_.push_back({BackwardTask::kSharedTile, i, tile});
+    }
+  }
+  for (int i = 0; i < bands; i += shared_bands_[i].count) {
+    if (shared_bands_[i].count == 1) continue;
+    for (int key = 0; key < shared_bands_[i].group.keys.length; key += kMergedKeys) {
+      shared_tasks_.push_back({BackwardTask::kSharedKeys, i, key});
     }
   }
 }
 
-// Where equal groups come out even, dealing in turn keeps each in one thread's cache unless that
-// lags. If they would not stay there anyway, smaller tasks on demand make up better for slow cores.
+// Neighbouring heads share pages and cache lines, so whole groups go in runs. Where equal bands
+// come out even, dealing in turn keeps each in one thread's cache unless that lags. If they would
+// not stay there anyway, smaller tasks on demand make up better for slow cores.
 Deal BackwardSchedule::deal() const {
-  if (shared_groups_.empty()) return is_even_ ? Deal::kInRuns : Deal::kInTurn;
-  const bool comes_out_even = is_even_ && shared_groups_.size() % threads_ == 0;
+  if (shared_bands_.empty()) return is_even_ ? Deal::kInRuns : Deal::kInTurn;
+  const bool comes_out_even = is_even_ && shared_bands_.size() % threads_ == 0;
   return comes_out_even && stays_in_caches_ ? Deal::kInTurn : Deal::kOnDemand;
 }
 
-// A group with no rows still has a tile, which writes its keys' zeros.
-BackwardTask BackwardSchedule::whole_group(i64 rank, int panels) const {
+Band BackwardSchedule::first_band(i64 rank, int tile_panels) const {
   const Group group = Group::of(problem_, by_work_[rank / problem_.key_heads].second,
                                 static_cast<int>(rank % problem_.key_heads));
-  const i64 tiles = greater<i64>(1, ceil_div<i64>(panels_of(group), panels));
-  return {.group = group, .panels = panels, .end_tile = tiles, .tiles = tiles};
+  return {.group = group, .count = bands_of(group, key_block_), .tile_panels = tile_panels};
 }
 
 BackwardTask BackwardSchedule::task(i64 index) const {
-  if (index < whole_groups_) return whole_group(first_whole_group_ + index, max_panels_);
-  const auto [group, tile] = shared_tiles_[index - whole_groups_];
-  BackwardTask task = shared_groups_[group];
-  task.first_tile = tile;
-  task.end_tile = tile + 1;
-  task.shared = group;
-  return task;
+  if (index < whole_groups_) return {.band = first_band(first_whole_group_ + index, max_panels_)};
+  const auto [kind, shared, place] = shared_tasks_[index - whole_groups_];
+  const Band& band = shared_bands_[shared];
+  if (kind == BackwardTask::kSharedTile) return {kind, band, shared, place};
+  const auto key = static_cast<int>(place);
+  return {kind, band, shared, 0, {key, lesser(key + kMergedKeys, band.group.keys.length)}};
 }
 
 }  // namespace tilewise::cpu

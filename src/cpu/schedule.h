@@ -1,7 +1,7 @@
 // How a call is cut into tasks.
 //
-// What changes a result's bits depends on its own sequence alone: panels, key blocks and key
-// splits. The thread count only decides how many panels travel together, and who runs them when.
+// What changes a result's bits depends on its own sequence alone: panels, bands, key blocks and
+// key splits. The thread count only decides which panels travel together, and who runs them when.
 #pragma once
 
 #include <utility>
@@ -94,46 +94,63 @@ struct KeyDuties {
   Interval stores;  // and none after it these.
 };
 
-// Some of one group's tiles, each a run of panels against all the keys that it sees.
-struct BackwardTask {
+// Panels of a group that add to the same sums of dK and dV, in tiles that take turns. No more tiles
+// can be at work on a band than it has blocks of keys. So a group with many rows and few keys has
+// several bands, whose sums are added at the end.
+struct Band {
   Group group;
-  int panels = 0;  // In a tile.
-  i64 first_tile = 0;
-  i64 end_tile = 0;
-  i64 tiles = 0;    // In the group.
-  int shared = -1;  // Which shared group it is, unless this task has the group to itself.
+  int index = 0;
+  int count = 1;        // Of the group's bands.
+  int tile_panels = 1;  // At most.
 
+  Band other(int other_index) const { return {group, other_index, count, tile_panels}; }
+  // A group with no rows still has a tile, which writes its keys' zeros.
+  i64 tiles() const;
   // The last rows go first: under a causal mask they see the most keys.
-  Tile tile(i64 index) const {
-    return Tile::of(group, group.run(tiles - 1 - index, panels * kPanelRows));
-  }
-  KeyDuties duties(i64 index, int key_block) const;
+  Tile tile(i64 place) const;
+  KeyDuties duties(i64 place, int key_block) const;
 };
 
-// A thread takes whole groups where that keeps all threads busy. The other groups are shared: each
-// of their tiles is a task, which comes after that of the tile before.
+struct BackwardTask {
+  enum Kind {
+    kWholeGroup,  // From `band` on.
+    kSharedTile,
+    kSharedKeys,  // Adding up a group's bands, from `band` on.
+  };
+  Kind kind = kWholeGroup;
+  Band band;
+  int shared = 0;  // The band's place among the shared ones.
+  i64 tile = 0;
+  Interval keys = {};
+};
+
+// A thread takes whole groups where that keeps all threads busy. The other groups are shared. A
+// task waits only for tasks that come before it.
 class BackwardSchedule {
  public:
-  BackwardSchedule(const Problem& problem, const Selection& selection, int max_panels);
+  BackwardSchedule(const Problem& problem, const Selection& selection, int max_panels,
+                   int key_block);
 
   int threads() const { return threads_; }
   int max_panels() const { return max_panels_; }
-  i64 tasks() const { return whole_groups_ + std::ssize(shared_tiles_); }
+  i64 tasks() const { return whole_groups_ + std::ssize(shared_tasks_); }
   Deal deal() const;
   BackwardTask task(i64 index) const;
 
-  // One task for each, spanning all its tiles.
-  const std::vector<BackwardTask>& shared_groups() const { return shared_groups_; }
+  const std::vector<Band>& shared_bands() const { return shared_bands_; }
 
  private:
-  struct SharedTile {
-    int group;
-    i64 tile;
+  struct SharedTask {
+    BackwardTask::Kind kind;
+    int band;
+    i64 place;  // Of the tile, or of the keys.
   };
 
-  BackwardTask whole_group(i64 rank, int panels) const;
+  Band first_band(i64 rank, int tile_panels) const;
+  void list_shared_tasks();
 
   const Problem& problem_;
+  int key_block_;
   std::vector<std::pair<double, int>> by_work_;  // Sequences, from the most to the least.
   bool is_even_ = false;
   bool stays_in_caches_ = false;
@@ -141,8 +158,8 @@ class BackwardSchedule {
   int max_panels_ = 1;
   i64 first_whole_group_ = 0;
   i64 whole_groups_ = 0;
-  std::vector<BackwardTask> shared_groups_;
-  std::vector<SharedTile> shared_tiles_;
+  std::vector<Band> shared_bands_;
+  std::vector<SharedTask> shared_tasks_;
 };
 
 }  // namespace tilewise::cpu

@@ -55,8 +55,8 @@ void expect_all(const Array& array, const std::function<double(Index)>& value, d
 }
 
 TEST(Cpu, RandomCombinationsOfAllOptions) {
-  for (int seed = 0; seed < random_cases() && !HasFailure(); ++seed) {
-    expect_right(Call(Settings::random(seed)));
+  for (int i = 0; i < random_cases() && !HasFailure(); ++i) {
+    expect_right(Call(Settings::random(first_seed() + i)));
   }
   for (const Variant& variant : variants()) std::cout << variant.name << ' ';
   std::cout << "ran " << random_cases() << " cases\n";
@@ -188,7 +188,7 @@ TEST(Cpu, EmptyAxes) {
   }
 }
 
-// These reach whole and shared groups, tiles of each size, key splits and runs of key heads.
+// These reach whole and shared groups, bands, tiles of each size, key splits and runs of key heads.
 TEST(Cpu, BitsDoNotDependOnThreads) {
   const Settings cases[] = {
       {.queries = {700}, .keys = {700}, .mask = kCausal, .dropout = 0.1, .sinks = true},
@@ -202,6 +202,9 @@ TEST(Cpu, BitsDoNotDependOnThreads) {
       {.queries = {400}, .keys = {150}, .mask = {.left = 20, .bottom_right = false}},
       {.queries = {400}, .keys = {150}, .key_heads = 5, .mask = kCausal},
       {.queries = {300}, .keys = {130}, .key_heads = 2},
+      {.queries = {90}, .keys = {90}, .group_size = 9, .mask = kCausal},
+      {.queries = {600, 600}, .keys = {0, 70}, .packing = Packing::kPacked},
+      {.queries = {550}, .keys = {21}, .key_heads = 7, .dropout = 0.1},
       {.queries = {140}, .keys = {300}, .mask = {.left = 30, .right = 0}},
       {.queries = {140}, .keys = {300}, .mask = {.chunk = 64, .bottom_right = false}},
       {.queries = {1}, .keys = {1100}, .key_heads = 5, .group_size = 4},

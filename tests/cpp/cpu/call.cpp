@@ -25,9 +25,13 @@ Settings Settings::random(u64 seed) {
   struct Shape {
     int queries, keys, dim;
   };
-  const auto most = one_of<Shape>(
-      random,
-      {{150, 200, 24}, {70, 70, 130}, {20, 40, 512}, {3, 700, 64}, {16, 1500, 16}, {2, 5, 40}});
+  const auto most = one_of<Shape>(random, {{150, 200, 24},
+                                           {400, 100, 16},
+                                           {70, 70, 130},
+                                           {20, 40, 512},
+                                           {3, 700, 64},
+                                           {16, 1500, 16},
+                                           {2, 5, 40}});
   const auto dim = [&] {
     return random() % 2 == 0 ? between(random, 1, most.dim)
                              : 16 * between(random, 1, most.dim / 16);

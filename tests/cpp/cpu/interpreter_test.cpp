@@ -45,7 +45,7 @@ void compare(const Graph& graph, const cpu::Kernels<Real>& kernels, Score score,
 }
 
 TEST(CpuInterpreter, RandomIntegerFunctions) {
-  std::mt19937 random(0);  // NOLINT(cert-msc32-c,cert-msc51-cpp,bugprone-random-generator-seed)
+  std::mt19937 random(first_seed());
   for (int i = 0; i < random_cases() && !HasFailure(); ++i) {
     const Variant& variant = variants()[i % variants().size()];
     compare(

@@ -168,7 +168,8 @@ class Cached {
 };
 
 TEST(CpuServing, RandomCachesWithAllOptions) {
-  for (int seed = 0; seed < random_cases() / 3 && !HasFailure(); ++seed) {
+  for (int i = 0; i < random_cases() / 3 && !HasFailure(); ++i) {
+    const int seed = first_seed() + i;
     Settings settings = Settings::random(seed + 1'000'000);
     settings.masks = {};
     settings.qv = seed % 4 == 0;

@@ -34,5 +34,6 @@ inline const std::vector<Variant>& variants() {
 }
 
 inline int random_cases() { return setting("TILEWISE_TEST_CASES", 300); }
+inline int first_seed() { return setting("TILEWISE_TEST_SEED", 0); }
 
 }  // namespace tilewise::test
