@@ -36,7 +36,7 @@ struct SharedBand {
   std::unique_ptr<Progress> ended = std::make_unique<Progress>(0);  // Counts tiles.
 };
 
-// A tile's place in its band's line. A thread that is alone in a group never waits.
+// A tile's place in its band's line. A thread that is alone in a band never waits.
 struct Turn {
   const TaskQueue* queue = nullptr;
   const Progress* ahead = nullptr;

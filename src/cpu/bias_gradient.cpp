@@ -17,6 +17,7 @@ namespace {
 constexpr int kPanels = 4;
 constexpr int kTaskQueries = kPanels * kPanelRows;
 constexpr int kTaskKeys = 2 * kMaxKeyBlock;
+constexpr int kSumRows = kPanels * kTaskKeys;
 
 // One of [batch, heads, queries, keys], cut into pieces unless the bias broadcasts along it.
 struct Axis {
@@ -60,7 +61,7 @@ class BiasWorker {
     const Interval queries = axes_.queries.take(task);
     const Interval heads = axes_.heads.take(task);
     const Interval sequences = axes_.batch.take(task);
-    clear(sums_, kPanels * kTaskKeys);
+    clear(sums_, kSumRows);
     for (int sequence = sequences.begin; sequence < sequences.end; ++sequence) {
       for (int head = heads.begin; head < heads.end; ++head) {
         const Group group = Group::of_one_head(problem_, sequence, head);
@@ -154,7 +155,7 @@ class BiasWorker {
   ScoreGradients<Real> gradients_{problem_, engine_, ScoreGradients<Real>::kBias, no_memo_,
                                   scratch_};
   std::span<GradientPanel<Real>> panels_{scratch_.take<GradientPanel<Real>>(kPanels), kPanels};
-  Matrix<Real> sums_ = panel_matrix<Real>(scratch_, kPanels* kTaskKeys);  // [panel][key][query]
+  Matrix<Real> sums_ = panel_matrix<Real>(scratch_, kSumRows);  // [panel][key][query]
   Matrix<Real> rows_ = scratch_.matrix<Real>(kPanelRows, kTaskKeys);
 };
 

@@ -113,10 +113,9 @@ class Worker {
 
   void start(EightBitPanel& panel, const Group& group, RowRange rows) {
     scorer_.start(panel, group, rows);
-    panel.softmax = {};
-    std::ranges::fill(panel.softmax.max, RowPartial<float>{}.max);
+    reset(panel.softmax);
     clear(panel.o, problem_.value_dim);
-    const int count = round_up(rows.count, kMaxLanes);
+    const int count = engine_.lanes(rows.count);
     engine_.pack_rows(finder_.queries(problem_.q, problem_.head_dim, group, rows), count, staging_);
     const auto rotation = static_cast<float>(eight_bit::rotation_size(depth_));
     for (int row = 0; row < count; ++row) {

@@ -295,8 +295,7 @@ class ForwardWorker {
 
   void start(ForwardPanel<Real>& panel, const Group& group, RowRange rows) {
     scorer_.start(panel, group, rows);
-    panel.softmax = {};
-    std::ranges::fill(panel.softmax.max, RowPartial<Real>{}.max);
+    reset(panel.softmax);
   }
 
   Rows queries_of(const Panel<Real>& panel) {

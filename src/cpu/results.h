@@ -11,6 +11,13 @@
 
 namespace tilewise::cpu {
 
+// Before any key.
+template <class Real>
+void reset(SoftmaxLanes<Real>& lanes) {
+  lanes = {};
+  std::ranges::fill(lanes.max, RowPartial<Real>{}.max);
+}
+
 // The partial results of split keys: an unnormalised output and its denominator for each.
 template <class Real>
 struct Parts {

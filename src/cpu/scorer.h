@@ -45,7 +45,7 @@ class Scorer {
   // Of the keys that visible() has just given, the leading granules whose scores are their scaled
   // dot products and nothing else.
   Interval untouched(const Panel<Real>& panel, Interval keys, int granule) const {
-    if (transforms() || problem_.dropout || !(problem_.scale > 0)) return {};
+    if (transforms() || problem_.bias || problem_.dropout || !(problem_.scale > 0)) return {};
     if (masks_) return masks_->hides_any() ? Interval{} : keys;
     if (keys.begin < panel.keys_of_all.begin) return {};
     return keys.within({0, round_down(greater(panel.keys_of_all.end, 0), granule)});
@@ -55,7 +55,7 @@ class Scorer {
   // to the softmax, which saves a pass.
   void score(const Panel<Real>& panel, Interval keys, ScoreTile<Real>& tile,
              Matrix<Real> cap_slopes = {}) {
-    if (problem_.alibi_slopes || problem_.softcap > 0 || function_ || !(tile.scale > 0)) {
+    if (transforms() || !(tile.scale > 0)) {
       plain_.transform(tile, {.lanes = &panel.lanes,
                               .first_key_position = panel.group.visibility.key_position(keys.begin),
                               .softcap = static_cast<Real>(problem_.softcap),
@@ -66,16 +66,15 @@ class Scorer {
       const Rows bias = finder_.scores(problem_.bias, panel.group, panel.rows, keys);
       plain_.add_bias(tile, bias_copy_ ? bias_copy_.of(bias, pack_elements<Real>) : bias);
     }
-    if (!masks_ && !panel.keys_of_all.contains(keys))
+    if (!masks_ && !panel.keys_of_all.contains(keys)) {
       plain_.hide_ends(tile, panel.lanes, keys.begin);
+    }
     if (function_) function_->run(panel, keys, tile.queries, tile.values);
     if (masks_) masks_->hide(tile, keys);
   }
 
  private:
-  bool transforms() const {
-    return problem_.alibi_slopes || problem_.softcap > 0 || problem_.bias || function_;
-  }
+  bool transforms() const { return problem_.alibi_slopes || problem_.softcap > 0 || function_; }
 
   const Problem& problem_;
   const Kernels<Real>& plain_;

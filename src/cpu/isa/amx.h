@@ -1,7 +1,6 @@
 // Products on AMX's eight tile registers, each of 16 x 16 words.
 //
-// `Unit` supplies the instructions: load<t>, stream<t>, store<t>, zero<t> and multiply_add<c, a,
-// b>.
+// `Unit` supplies the instructions: load, stream, store, zero and multiply_add.
 #pragma once
 
 #include "cpu/isa/bfloat16_pairs.h"

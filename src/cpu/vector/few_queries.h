@@ -75,7 +75,7 @@ TILEWISE_INLINE void for_each_column(int dim, const char* const* ahead, Visit vi
   visit(column, [=](const char* row) { return E::decode(E::load_end(row, column, dim)); });
 }
 
-// Here and below, the queries are `step` lanes apart.
+// Here and in weigh_values(), the queries are `step` lanes apart.
 template <class V, class E, int kQueries>
 TILEWISE_INLINE void dot_queries(Matrix<typename V::Real> queries, int step, const KeyRows& keys,
                                  int dim, Matrix<typename V::Real> scores) {

@@ -1,5 +1,4 @@
-// The exponential, the logarithm and the hyperbolic tangent, to within a few units in the last
-// place.
+// exp, log and tanh, to within a few units in the last place.
 #pragma once
 
 #include <numbers>
@@ -69,8 +68,7 @@ TILEWISE_INLINE typename V::Vec tanh(typename V::Vec x) {
 
 enum class Base { kE, kTwo };
 
-// x = m 2^e with m near 1, and log m = 2 atanh(s) = 2 (s + s^3 / 3 + ...) for s = (m - 1) / (m +
-// 1).
+// x = m 2^e with m near 1. For s = (m - 1) / (m + 1), log m = 2 atanh(s) = 2 (s + s^3 / 3 + ...).
 template <class V>
 TILEWISE_INLINE typename V::Vec log(typename V::Vec x, Base base) {
   using Real = typename V::Real;
