@@ -112,9 +112,10 @@ class BackwardPlan : public Pass {
   void plan_key_records() {
     p_.key_places = padded(problem.keys, spec_.tile_keys());
     if (p_.split.parts() == 1) return;
-    const i64 rows = problem.key_heads * p_.key_places.rows_per_head * p_.split.key_chains.count();
-    p_.key_sums = {workspace.take<float>(rows * spec_.summed_columns()),
-                   workspace.take<int>(rows / kWarpRows * 2)};
+    const i64 places =
+        problem.key_heads * p_.key_places.rows_per_head / kWarpRows * p_.split.key_chains.count();
+    p_.key_sums = {workspace.take<float>(places * key_sum_places(spec_).floats()),
+                   workspace.take<int>(static_cast<i64>(KeySumPlaces::turn(places)))};
   }
 
   // Finding its rows takes a warp as long as reading them, so it serves several heads, as long as
@@ -163,8 +164,7 @@ class BackwardPlan : public Pass {
                             p_.query_sums.sums,
                             p_.key_sums.sums,
                             spec_.staged_columns(),
-                            spec_.variant.head_dim,
-                            spec_.variant.value_dim,
+                            key_sum_places(spec_),
                             p_.scale};
     queue.launch({.job = Kernel::Job::kSumChains, .dtype = problem.dtype},
                  p.query_blocks() + p.key_blocks(), &p);
@@ -183,6 +183,11 @@ class BackwardPlan : public Pass {
   void by_key_tiles(const Queue& queue) {
     p_.lists = key_lists_;
     encode_bias(p_.bias, spec_.block_queries);
+    if (hopper && spec_.fused()) {
+      grad_q_.encode(p_.grad_q_map, kWarpRows);
+      grad_k_.encode(p_.grad_k_map, spec_.tile_keys());
+      grad_v_.encode(p_.grad_v_map, spec_.tile_keys());
+    }
     launch(queue, key_kernel(), key_tiles_, spec_.block_queries, spec_.tile_keys(),
            slice_count(greater(variant.head_dim, variant.value_dim)));
   }

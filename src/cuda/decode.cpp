@@ -101,6 +101,14 @@ int rows_worth_a_tile(const Problem& problem, int rows) {
   return small && !problem.batch_invariant ? lesser(rows, kWarpRows) : rows;
 }
 
+// Planning shares takes longer than reading this many keys.
+bool reads_few_keys(const Problem& problem) {
+  constexpr int kFewKeys = 256;
+  return !problem.queries.ragged() && !problem.batch_invariant && problem.key_splits == 0 &&
+         problem.spare_multiprocessors == 0 &&
+         lesser<i64>(problem.keys.tokens, reach(problem.mask)) <= kFewKeys;
+}
+
 // The widest team that divides the units, and leaves few multiprocessors without a team.
 int team_width(int units, int multiprocessors) {
   int width = lesser(units, kWidestTeam);
@@ -154,11 +162,11 @@ DecodeSpec decode_spec(DecodeSpec spec, int rows, int shared_bytes) {
   constexpr int kStageBytes = 32 * 1024;
   const int fitting = greater(kStageBytes, spec.output_bytes()) / spec.key_bytes();
   const int least = kWarpRows * spec.key_warps();
-  spec.block_keys = clamp(round_down(fitting, least), least, 128);
+  spec.block_keys = clamp(round_down(fitting, least), least, spec.few_keys ? 64 : 128);
 
   // The memory is fastest when it is asked for just enough. Pages and more rows need more slack.
-  spec.query_stages = 2;
-  spec.stages = spec.paged || spec.float8 || spec.row_warps > 1 ? 4 : 3;
+  spec.query_stages = spec.few_keys ? 1 : 2;
+  spec.stages = !spec.few_keys && (spec.paged || spec.float8 || spec.row_warps > 1) ? 4 : 3;
   while (spec.needed_bytes() > lesser(kRoomySharedBytes, shared_bytes) && spec.stages > 2)
     --spec.stages;
   if (spec.needed_bytes() > shared_bytes) spec.query_stages = 1;
@@ -194,6 +202,7 @@ DecodePlan::DecodePlan(const Problem& problem, const View& q, const Output& out,
            .aligned = is_aligned(p, problem.keys.paged())};
   const DeviceInfo& gpu = device_info(problem.device.index);
   spec_.latent = gpu.is_hopper() && suits_latent(spec_, problem, out.view);
+  spec_.few_keys = !spec_.latent && reads_few_keys(problem);
   spec_ = decode_spec(spec_, rows_worth_a_tile(problem, rows), gpu.shared_bytes);
   if (spec_.needed_bytes() > gpu.shared_bytes) {
     throw UnsupportedError("attention: qv with head sizes of " + std::to_string(p.head_dim) +
@@ -214,7 +223,10 @@ DecodePlan::DecodePlan(const Problem& problem, const View& q, const Output& out,
             .mask = problem.mask,
             .queries = problem.queries,
             .keys = problem.keys};
-  if (problem.batch_invariant || problem.key_splits > 0) {
+  if (spec_.few_keys) {
+    p.rule.pool_each = true;
+    p.rule.width = Divisor::of(tiles * problem.key_heads);
+  } else if (problem.batch_invariant || problem.key_splits > 0) {
     const i64 rounds = ceil_div<i64>(most_rows, i64{tiles} * spec_.tile_rows());
     share_each_sequence(p.rule, problem, tiles * problem.key_heads, spec_.tile_rows() * row_floats,
                         rounds * ceil_div(greater(problem.keys.tokens, 1), spec_.block_keys));

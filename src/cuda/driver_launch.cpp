@@ -18,16 +18,9 @@ std::string spell_list(const Integer* values, unsigned count) {
 }  // namespace
 
 void launch(CUfunction kernel, const LaunchShape& shape, const void* parameters, CUstream stream) {
-  std::array<CUlaunchAttribute, 2> attributes{};
-  unsigned count = 0;
-  if (shape.cluster > 1) {
-    attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-    attributes[count++].value.clusterDim = {shape.cluster, 1, 1};
-  }
-  if (shape.overlaps_previous) {
-    attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-    attributes[count++].value.programmaticStreamSerializationAllowed = 1;
-  }
+  CUlaunchAttribute overlap{};
+  overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+  overlap.value.programmaticStreamSerializationAllowed = 1;
   const CUlaunchConfig config{.gridDimX = shape.blocks,
                               .gridDimY = 1,
                               .gridDimZ = 1,
@@ -36,8 +29,8 @@ void launch(CUfunction kernel, const LaunchShape& shape, const void* parameters,
                               .blockDimZ = 1,
                               .sharedMemBytes = shape.shared_bytes,
                               .hStream = stream,
-                              .attrs = attributes.data(),
-                              .numAttrs = count};
+                              .attrs = &overlap,
+                              .numAttrs = shape.overlaps_previous ? 1U : 0U};
   void* argument = const_cast<void*>(parameters);
   const CUresult status = driver().launch_kernel(&config, kernel, &argument, nullptr);
   if (status == CUDA_SUCCESS) return;

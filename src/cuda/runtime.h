@@ -59,7 +59,6 @@ struct LaunchShape {
   unsigned blocks = 1;
   unsigned threads = 1;
   unsigned shared_bytes = 0;
-  unsigned cluster = 1;
   bool overlaps_previous = false;  // Programmatic dependent launch.
 };
 

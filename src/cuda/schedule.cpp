@@ -6,6 +6,20 @@
 #include "cuda/workload.h"
 
 namespace tilewise::cuda {
+namespace {
+
+// Enough for outputs that are all padding. Each more may delay the next kernel.
+int fillers_wanted(const RaggedParameters& p, int most) {
+  constexpr i64 kElementsEach = 1 << 17;
+  i64 elements = 0;
+  for (const RaggedSide& side : p.sides) {
+    const i64 rows = i64{side.layout.packed() ? 1 : p.batch} * side.layout.tokens * side.heads;
+    elements = greater(elements, rows * (side.outputs[0].columns + side.outputs[1].columns));
+  }
+  return static_cast<int>(greater<i64>(lesser<i64>(elements / kElementsEach, most), 1));
+}
+
+}  // namespace
 
 Schedule::Schedule(const Problem& problem, Workspace& workspace) : problem_(problem) {
   if (!problem.queries.ragged() && !problem.keys.ragged()) return;
@@ -41,11 +55,10 @@ Schedule::Launch Schedule::plan(const Tiling& tiling, Workspace& workspace, Tile
 void Schedule::prepare(const Queue& queue) {
   if (faulty() == nullptr) return;
   ragged_.report = make_fault_report();
-  constexpr int kLeastBlocks = 2 * 3;  // For each side, one to list, one to report and one to fill.
-  queue.launch(
-      {Kernel::Job::kPrepareRagged},
-      round_up(greater(usable_multiprocessors(problem_), kLeastBlocks), ragged_.side_count),
-      &ragged_);
+  const int side_blocks = usable_multiprocessors(problem_) / ragged_.side_count;
+  const int fillers = fillers_wanted(ragged_, side_blocks - ragged_.kFirstFiller);
+  queue.launch({Kernel::Job::kPrepareRagged},
+               i64{ragged_.side_count} * (ragged_.kFirstFiller + fillers), &ragged_);
 }
 
 }  // namespace tilewise::cuda

@@ -14,8 +14,6 @@ namespace {
 constexpr int kTileBytes = kHopperSharedBytes - 3 * 1024;
 constexpr int kTicketBytes = 2 * 1024;  // More, for dropout in the forward.
 
-constexpr int row_bytes(int columns) { return panels(columns) * kPanelColumns * 2; }
-
 constexpr int bias_bytes(const QueryTileSpec& spec, int keys) {
   return spec.variant.bias_tiles ? 2 * spec.warpgroups * kSlabRows * row_bytes(keys) : 0;
 }

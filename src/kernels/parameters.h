@@ -185,6 +185,7 @@ struct LaunchFlag {
 
 struct BackwardParameters : AttentionParameters {
   MappedTensor grad_out;
+  MappedTensor grad_q_map, grad_k_map, grad_v_map;  // For Hopper's fused kernel.
   View lse, lse_residual;
   Output grad_q, grad_k, grad_v;
   float scale = 1;
@@ -201,6 +202,18 @@ struct BackwardParameters : AttentionParameters {
   ScoreView grad_bias;
   bool sums_grad_bias = false;  // It is then float32, and shared by several scores.
 };
+
+constexpr KeySumPlaces key_sum_places(const KeyTileSpec& spec) {
+  static_assert(KeySumPlaces::kRows == kWarpRows);
+  return {slice_columns(spec.variant.head_dim), slice_columns(spec.variant.value_dim),
+          greater(spec.fragments, 1)};
+}
+
+// What a gradient's total is multiplied by. A kernel compiled without dropout need not look.
+constexpr float scale_of(Gradient gradient, const auto& parameters, bool may_drop = true) {
+  if (gradient == Gradient::kKeys) return parameters.scale;
+  return may_drop ? parameters.scores.keep_scale : 1;
+}
 
 struct PrepareParameters {
   int batch = 0;
@@ -231,7 +244,8 @@ struct PrepareParameters {
 struct ChainParameters : PrepareParameters {
   const float* query_sums = nullptr;
   const float* key_sums = nullptr;
-  int staged_columns = 0, key_columns = 0, value_columns = 0;
+  int staged_columns = 0;
+  KeySumPlaces key_sum_places;
   float scale = 1;
 
   constexpr i64 query_blocks() const {
@@ -276,6 +290,7 @@ struct RaggedParameters {
   FaultReport* report = nullptr;
 
   static constexpr int kThreads = 512;
+  enum Role { kLister, kChecker, kFirstFiller };  // Of a side's thread blocks.
 };
 
 constexpr int kMaskThreads = 256;

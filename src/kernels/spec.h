@@ -15,6 +15,7 @@ constexpr int kMaxAccumulated = 256;  // The widest result that a warpgroup's re
 constexpr int kHopperSharedBytes = 227 * 1024;
 
 constexpr int panels(int columns) { return ceil_div(columns, kPanelColumns); }
+constexpr int row_bytes(int columns) { return panels(columns) * kPanelColumns * 2; }  // In a tile.
 
 // A wider result is computed by two launches. Where they overlap, they write the same bits.
 constexpr int slice_count(int columns) { return columns > kMaxAccumulated ? 2 : 1; }
@@ -112,11 +113,10 @@ struct KeyTileSpec {
   constexpr int threads() const {
     return (fragments > 0 ? groups : kWarpgroups + 1) * kWarpgroupThreads;
   }
-  constexpr int summed_columns() const {
-    return slice_columns(variant.head_dim) + slice_columns(variant.value_dim);
-  }
   // With two blocks of 128 queries in flight, the warpgroups must share one tile of bias.
   constexpr int bias_slots() const { return block_queries > kSlabRows ? 1 : kWarpgroups; }
+  // dV and dK wait for the copy engine where dS was, unless dV alone fills that.
+  constexpr bool dk_takes_keys_place() const { return block_queries == kSlabRows; }
   // Each warpgroup of the fused kernel computes 64 rows of dQ, this wide.
   constexpr int piece_columns() const { return lesser(variant.head_dim, kPanelColumns); }
   // In float32, and wide enough to serve as a 16-bit panel too.

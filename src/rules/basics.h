@@ -60,19 +60,21 @@ constexpr int round_down(int a, int multiple) {
 }
 
 // The last i in [0, count) for which `holds(i)`, given that it holds up to some point; else 0.
-template <class Predicate>
-constexpr int last_where(int count, Predicate holds) {
-  int low = 0;
-  for (int high = count; high - low > 1;) {
-    const int middle = low + (high - low) / 2;
-    if (holds(middle)) {
-      low = middle;
-    } else {
-      high = middle;
+struct BinarySearch {
+  template <class Predicate>
+  constexpr int operator()(int count, Predicate holds) const {
+    int low = 0;
+    for (int high = count; high - low > 1;) {
+      const int middle = low + (high - low) / 2;
+      if (holds(middle)) {
+        low = middle;
+      } else {
+        high = middle;
+      }
     }
+    return low;
   }
-  return low;
-}
+};
 
 // The integers from begin up to, but not including, end.
 struct Interval {

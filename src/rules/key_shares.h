@@ -119,8 +119,8 @@ struct ShareRule {
     i64 size = greater<i64>(even, least_blocks);
     // If the sequences are alike, slightly larger shares may hold whole ones.
     if (merge_blocks > 0 && 0 < total && total < kShort) {
-      const int each = quotient(static_cast<int>(total), batch);
-      const bool alike = each * batch == total;
+      const int each = quotient(static_cast<int>(total), seat.pool.size());
+      const bool alike = each * seat.pool.size() == total;
       const int whole = alike ? round_up(static_cast<int>(size), each) : 0;
       if (alike && whole <= size + merge_blocks) size = whole;
     }
@@ -165,6 +165,16 @@ struct ShareRule {
       }
     }
     return true;
+  }
+
+  // The only piece of a thread block, where each sequence is a pool of one share and one round.
+  template <int kTileRows, int kBlockKeys>
+  constexpr Piece whole_piece(int sequence, int unit, bool faulty) const {
+    const SequenceWork w = work<kTileRows, kBlockKeys>(sequence, faulty);
+    Piece piece = cut<kTileRows, kBlockKeys>(w, unit, {0, w.blocks});
+    piece.sequence = sequence;
+    piece.entry = faulty ? 0 : keys.entry(sequence);
+    return piece;
   }
 
   // A row's query, and its head among the group's.

@@ -69,7 +69,7 @@ struct PaddedRows {
   constexpr i64 total(int batch) const { return begin(batch, layout.tokens); }
 
   // The last sequence that begins at or before this padded row; the first, if none does.
-  // `search` does what last_where does.
+  // `search` does what BinarySearch does.
   template <class Search>
   constexpr int sequence_at(i64 row, int batch, Search search) const {
     if (!layout.packed()) return static_cast<int>(row / begin(1, 0));
@@ -86,6 +86,25 @@ struct QuerySumPlaces {
 
   static constexpr i64 begin_by_keys(u32 first_query, u32 first_key, u32 block, u32 tile_keys) {
     return first_query / block + first_key / tile_keys;
+  }
+};
+
+enum class Gradient { kKeys, kValues };
+
+// Where the sums of dK and dV are, and their counts of turns. There is a place for each 16 keys of
+// each chain. A warp's keys are stored together: dK's, then dV's.
+struct KeySumPlaces {
+  static constexpr int kRows = 16;
+  int key_columns = 0;
+  int value_columns = 0;
+  int warp_places = 1;
+
+  constexpr int floats() const { return kRows * (key_columns + value_columns); }
+  constexpr u64 sum(u64 place, Gradient of) const {
+    return place * floats() + (of == Gradient::kKeys ? 0 : warp_places * kRows * key_columns);
+  }
+  static constexpr u64 turn(u64 place, Gradient of = Gradient::kKeys) {
+    return 2 * place + (of == Gradient::kKeys ? 0 : 1);
   }
 };
 

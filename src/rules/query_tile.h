@@ -39,6 +39,9 @@ struct QueryTile {
   constexpr const Blocks& blocks() const { return slabs[0].blocks; }
   constexpr bool is_end() const { return blocks().count == 0; }
   constexpr void set_end() { slabs[0].blocks.count = 0; }
+  constexpr bool is_idle(int slab) const {
+    return slabs[slab].first_row >= sequence.queries.length;
+  }
 
   // Sets one slab, and with slab 0 all the rest. Different threads can set different slabs.
   // Low rows have less to do, so a caller raises `rotation` from tile to tile to share them out.
@@ -94,7 +97,7 @@ struct QueryTile {
         lists.grid.row(sequence.index, own.head, own.first_row / (kSlabs * kSlabRows)));
     if (slab == 0) listed = list;
     own.blocks.count = list.count;
-    own.skipped = own.first_row < sequence.queries.length ? 0 : list.count;
+    own.skipped = is_idle(slab) ? list.count : 0;
   }
 };
 

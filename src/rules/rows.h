@@ -235,7 +235,7 @@ struct Layout {
   constexpr bool uses(int entry, int row, int batch) const {
     if (batch == 0) return false;
     const Extent used = plain_extent(
-        packed() ? last_where(batch, [&](int i) { return offsets[i] <= row; }) : entry);
+        packed() ? BinarySearch{}(batch, [&](int i) { return offsets[i] <= row; }) : entry);
     return used.begin <= row && row < used.begin + used.length;
   }
 

@@ -175,7 +175,8 @@ struct WorkOrder {
   // Sets `sequence`. Where tiles are cut, pass TileCut::Part::tile.
   constexpr TilePlace find(int ticket, Sequence& sequence) const {
     if (table != nullptr) {
-      const int line = last_where(batch, [&](int i) { return table[i].first_ticket <= ticket; });
+      const int line =
+          BinarySearch{}(batch, [&](int i) { return table[i].first_ticket <= ticket; });
       sequence = table[line].sequence;
       return table[line].sections.place(ticket - table[line].first_ticket);
     }

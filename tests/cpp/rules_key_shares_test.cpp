@@ -221,6 +221,34 @@ TEST(KeyShares, AreEvenWhateverTheLengths) {
   }
 }
 
+TEST(KeyShares, AWholePieceIsTheOneThatAPlanGives) {
+  const auto fields = [](const Piece& piece) {
+    return std::tuple(unit_of(piece), piece.entry, piece.span.begin, piece.span.end, piece.blocks,
+                      piece.part().index, piece.part().later);
+  };
+  std::mt19937 random(5);
+  for (int trial = 0; trial < 200; ++trial) {
+    const Batch drawn = random_batch(random);
+    const int queries = drawn.queries[0] + 1;
+    const int units = drawn.key_heads * ceil_div(queries * drawn.group_size, kTileRows);
+    const Batch batch{.queries = std::vector(drawn.keys.size(), queries),
+                      .keys = drawn.keys,
+                      .group_size = drawn.group_size,
+                      .key_heads = drawn.key_heads,
+                      .width = units,
+                      .pool_each = true,
+                      .mask = drawn.mask};
+    const ShareRule rule = batch.rule();
+    const Plan plan = plan_of(rule);
+    for (int block = 0; block < rule.thread_blocks(); ++block) {
+      const Piece whole =
+          rule.whole_piece<kTileRows, kBlockKeys>(block / units, block % units, /*faulty=*/false);
+      ASSERT_EQ(plan[block].size(), 1);
+      ASSERT_EQ(fields(whole), fields(plan[block][0]));
+    }
+  }
+}
+
 TEST(KeyShares, HoldWholeSequencesWhereThatIsQuicker) {
   const auto cut_pieces = [](int merge_blocks) {
     const Batch batch{.queries = std::vector(8, 1),
@@ -253,7 +281,6 @@ TEST(KeyShares, OfOwnPoolsIgnoreBatchMates) {
   for (int trial = 0; trial < 500; ++trial) {
     Batch batch = random_batch(random);
     batch.pool_each = true;
-    batch.merge_blocks = 0;  // Only the plan for a whole batch has any.
     Batch alone = batch;
     alone.queries = {batch.queries.back()};
     alone.keys = {batch.keys.back()};

@@ -262,14 +262,14 @@ TEST(PaddedRows, GiveEachSequenceBlocksOfItsOwn) {
   for (int code = 0; code < 10'000; ++code) {
     const int offsets[] = {code / 1000, code / 100 % 10, code / 10 % 10, code % 10};
     if (!std::is_sorted(offsets, offsets + 4)) continue;
-    const auto search = [](int count, auto holds) { return last_where(count, holds); };
     const PaddedRows rows{{.tokens = kTokens, .offsets = {offsets, 1}}, kBlock};
     for (int sequence = 0; sequence < 3; ++sequence) {
       const i64 begin = rows.begin(sequence, offsets[sequence]);
       const i64 end = begin + round_up(offsets[sequence + 1] - offsets[sequence], kBlock);
       ASSERT_EQ(begin % kBlock, 0);
       ASSERT_LE(end, rows.total(3));
-      for (i64 row = begin; row < end; ++row) ASSERT_EQ(rows.sequence_at(row, 3, search), sequence);
+      for (i64 row = begin; row < end; ++row)
+        ASSERT_EQ(rows.sequence_at(row, 3, BinarySearch{}), sequence);
     }
   }
 }

@@ -43,6 +43,7 @@ TEST(ServingKernels, Decode) {
       .dtype = DType::kFloat16, .head_dim = 80, .value_dim = 48, .softcap = true, .alibi = true};
   expect_clean(
       {decode({.plain = true}, 4), decode({.paged = true}, 64),
+       decode({.variant = {.head_dim = 64, .value_dim = 64}, .plain = true, .few_keys = true}, 8),
        decode({.float8 = true, .paged = true, .plain = true}, 8),
        decode({.variant = hooks, .aligned = false}, 32),
        decode({.variant = {.head_dim = 256, .value_dim = 256}}, 2),
@@ -76,11 +77,12 @@ TEST(ServingKernels, EveryHeadSizeFitsSharedMemory) {
   constexpr int kSmallestBytes = 99 * 1024;
   for (int head_dim = 16; head_dim <= kMaxLatentDim; head_dim += 16) {
     for (int value_dim = 0; value_dim <= kMaxHeadDim; value_dim += 16) {
-      for (int form = 0; form < 12; ++form) {
+      for (int form = 0; form < 24; ++form) {
         DecodeSpec spec{.variant = {.head_dim = head_dim, .value_dim = value_dim},
                         .float8 = form % 2 == 1,
-                        .qv = form / 2 % 2 == 1};
-        const int rows = kWarpRows << form / 4;
+                        .qv = form / 2 % 2 == 1,
+                        .few_keys = form / 4 % 2 == 1};
+        const int rows = kWarpRows << form / 8;
         expect_fits(spec, rows, kHopperSharedBytes);
         spec.qv &= head_dim <= kMaxHeadDim;  // Wider heads are refused there.
         expect_fits(spec, rows, kSmallestBytes);

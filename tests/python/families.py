@@ -1,15 +1,17 @@
 """A call for each family of GPU kernels.
 
 As a script it runs those named, or all, for compute-sanitizer. Inputs are made on the CPU, so that
-no other kernel runs.
+few other kernels run.
 """
 
 import argparse
 import functools
+import math
 import os
 
 import torch
 
+import checks
 import tilewise
 
 
@@ -42,15 +44,18 @@ def packed(tokens):
     return training(tokens, 128, (2 * tokens + 5,), causal=True, **sides)
 
 
-def crowded(tokens, dim):
+def crowding():
     """Each thread block takes several tiles, one after another."""
-    spare = torch.cuda.get_device_properties(0).multi_processor_count - 4
-    return training(tokens, dim, causal=True, spare_multiprocessors=spare)
+    return {"spare_multiprocessors": torch.cuda.get_device_properties(0).multi_processor_count - 4}
+
+
+def crowded(tokens, dim):
+    return training(tokens, dim, causal=True, **crowding())
 
 
 def hooks(tokens):
     options = {"softcap": 9.0, "dropout_p": 0.1, "dropout_seed": indices([1, 2]), "window": (99, 9)}
-    return training(tokens, 60, alibi_slopes=randn(4), sinks=randn(4), **options)
+    return training(tokens, 56, alibi_slopes=randn(4), sinks=randn(4), **options)
 
 
 def masks(tokens):
@@ -59,14 +64,14 @@ def masks(tokens):
     return training(tokens, 64, mask=mask, block_mask=blocks, bias=randn(2, 4, tokens, tokens))
 
 
-def fixed_bias(tokens):
+def fixed_bias(tokens, dim):
     """With no gradient for the bias, the backward is one kernel."""
-    q, k, v, grad_out = (randn(2, tokens, 4, 64) for _ in range(4))
-    bias = randn(4, tokens, tokens)
+    q, k, v, grad_out = (randn(2, tokens, 4, dim) for _ in range(4))
+    options = {"bias": randn(4, tokens, tokens), **crowding()}
 
     def call():
         leaves = [x.detach().requires_grad_() for x in (q, k, v)]
-        out = tilewise.attention(*leaves, bias=bias)
+        out = tilewise.attention(*leaves, **options)
         return out.detach(), *torch.autograd.grad(out, leaves, grad_out)
 
     return call
@@ -77,11 +82,11 @@ def in_parts(tokens):
     return lambda: tilewise.attention(q, k, v, return_lse=True)
 
 
-def serving(tokens, queries=1, dim=128, heads=8, page=0, dtype=torch.bfloat16):
+def serving(tokens, queries=1, dim=128, heads=8, page=0, dtype=torch.bfloat16, **options):
     lengths, pages = [4 * tokens - queries, 5, tokens], -(-4 * tokens // (page or 1))
     slots, key_heads = ((3 * pages, page) if page else (3, 4 * tokens)), 1 if dim == 576 else 2
     q, k = randn(3, queries, heads, dim), randn(*slots, key_heads, dim, dtype=dtype)
-    options = {"seqused_k": indices(lengths), "causal": True, "return_lse": True}
+    options |= {"seqused_k": indices(lengths), "causal": True, "return_lse": True}
     if page:
         options["page_table"] = indices(torch.randperm(3 * pages).view(3, pages))
     if dim == 576:
@@ -106,17 +111,19 @@ def merge(tokens):
 FAMILIES = {
     "64": functools.partial(training, dim=64),
     "128-packed": packed,
-    "256": functools.partial(training, dim=256, causal=True),
+    "250": functools.partial(training, dim=250, causal=True),  # It goes through copies.
     "512": functools.partial(training, dim=512, causal=True),
     "float32": functools.partial(training, dim=32, dtype=torch.float32),
     "64-crowded": functools.partial(crowded, dim=64),
     "128-crowded": functools.partial(crowded, dim=128),
     "hooks": hooks,
     "masks": masks,
-    "bias": fixed_bias,
+    "64-bias": functools.partial(fixed_bias, dim=64),
+    "128-bias": functools.partial(fixed_bias, dim=128),
     "parts": in_parts,
     "prefill": functools.partial(serving, queries=150, page=16),
     "decode": serving,
+    "decode-window": functools.partial(serving, window=(150, 0)),
     "decode-float8": functools.partial(serving, page=16, dtype=torch.float8_e4m3fn),
     "latent": functools.partial(serving, dim=576, heads=64, page=64),
     "merge": merge,
@@ -138,6 +145,8 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     first, step = map(int, arguments.share.split("/"))
     for name in (arguments.names or available())[first::step]:
-        results = [x.cpu() for x in FAMILIES[name](SHORT)()]
+        # initcheck does not see the copy engine's stores. NaN shows what they left out.
+        with checks.wrapped_allocators(lambda x: x.fill_(math.nan) if x.is_floating_point() else x):
+            results = [x.cpu() for x in FAMILIES[name](SHORT)()]
         assert not any(x.isnan().any() for x in results), name
         print("ran", name, flush=True)

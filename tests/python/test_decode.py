@@ -16,6 +16,12 @@ def test_one_sequence_over_every_multiprocessor(latent):
     Step((9000,), heads=8, key_heads=1, latent=latent, sinks=True).check("cuda", BF16)
 
 
+@pytest.mark.parametrize("cached", [(0, 1, 23, 50) * 40, (3000, 100)])
+def test_few_keys_in_sight(cached):
+    """A thread block takes a whole piece, and here there are more than the GPU holds at once."""
+    Step(cached, key_heads=8, options={"window": (127, 0)}, sinks=True).check("cuda", BF16)
+
+
 def test_lengths_written_by_a_kernel_that_overlaps_the_call():
     q, caches = randn(4, 1, 8, 64, device="cuda"), randn(2, 4, 3000, 2, 64, device="cuda")
     wanted = torch.tensor([3000, 5, 1500, 700], dtype=torch.int32, device="cuda")
@@ -52,8 +58,18 @@ def test_split_calls_on_several_streams():
         assert_same_bits(repeats, [out] * len(repeats))
 
 
-def test_a_bad_page_is_named_without_an_append():
-    q, caches = randn(2, 1, 8, 64, device="cuda"), randn(2, 4, 16, 2, 64, device="cuda")
+@pytest.mark.parametrize("page", [16, 256])  # Few keys have a kernel of their own.
+def test_a_bad_length_is_named_without_an_append(page):
+    q, caches = randn(2, 1, 8, 64, device="cuda"), randn(2, 2, 2 * page, 2, 64, device="cuda")
+    tilewise.attention(q, *caches, seqused_k=torch.tensor([5, -1], dtype=torch.int32).cuda())
+    torch.cuda.synchronize()
+    with pytest.raises(ValueError, match="the length -1"):
+        tilewise.check_device_errors()
+
+
+@pytest.mark.parametrize("page", [16, 256])
+def test_a_bad_page_is_named_without_an_append(page):
+    q, caches = randn(2, 1, 8, 64, device="cuda"), randn(2, 4, page, 2, 64, device="cuda")
     table = torch.tensor([[0, 1], [2, 1 << 30]], dtype=torch.int32, device="cuda")
     tilewise.attention(q, *caches, page_table=table)
     torch.cuda.synchronize()

@@ -5,6 +5,7 @@ TILEWISE_TEST_CASES sets how many each variant gets.
 """
 
 import dataclasses
+import functools
 import math
 import os
 import random
@@ -29,6 +30,7 @@ HOOKS = {"softcap": True, "alibi": True, "dropout": True, "sinks": True}
 class Training:
     case: Case
     masked: bool
+    fixed_bias: bool  # With no gradient for the bias, the backward takes other kernels.
 
     def check(self, device, dtype):
         pick = random.Random(f"ranges {self.case.seed}")
@@ -45,6 +47,8 @@ class Training:
             options |= self._masks(pick, device, dtype)
         with guarded() as guards:
             options = {name: guards.around(x) for name, x in options.items()}
+            if self.fixed_bias:
+                options["attend"] = functools.partial(checks.native, **options)
             options |= {"label": f"{self} in {dtype}", "strict": False, "units": units}
             checks.check(*map(guards.around, tensors), **options)
 
@@ -56,6 +60,8 @@ class Training:
             bias = bias.masked_fill(~patchy_mask(pick, shape), -math.inf)
         masks = {"mask": patchy_mask(pick, shape), "bias": bias}
         masks = {name: on(device, random_layout(pick, x)) for name, x in masks.items()}
+        if self.fixed_bias and pick.random() < 0.5:
+            return {"bias": masks["bias"]}
         if pick.random() < 0.4:
             size = masks["block_size"] = pick.choice([(128, 128), (16, 16), (50, 33)])
             blocks = (-(-case.queries // size[0]), -(-case.keys // size[1]))
@@ -93,12 +99,14 @@ def eight_bit(kind, **fixed):
     return lambda seed, longest: EightBit(random_case(seed, longest, **fixed), kind)
 
 
-def training(masked=False, **fixed):
+def training(masked=False, fixed_bias=False, **fixed):
     def draw(seed, longest):
         case = random_case(seed, longest, **fixed)
         if masked:
             case = dataclasses.replace(case, query_layout="dense", key_layout="dense")
-        return Training(case, masked)
+        if fixed_bias and seed % 2:  # A GPU loads it in tiles only if its rows begin on 16 bytes.
+            case = dataclasses.replace(case, keys=-(-case.keys // 8) * 8)
+        return Training(case, masked, fixed_bias)
 
     return draw
 
@@ -128,6 +136,8 @@ VARIANTS = {
     "float32": (torch.float32, training(dim=64)),
     "8bit": (BF16, eight_bit("8bit", dim=128, sinks=True)),
     "float8": (BF16, eight_bit("float8", dim=128)),
+    "64 with a fixed bias": (BF16, training(dim=64, masked=True, fixed_bias=True)),
+    "128 with a fixed bias": (F16, training(dim=128, masked=True, fixed_bias=True)),
 }
 
 

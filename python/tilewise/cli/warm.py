@@ -13,7 +13,7 @@ import tilewise
 # and few queries have their own.
 _SHAPES = (
     *((512, 512, True), (200, 200, False), (512, 64, False), (512, 96, False), (32, 8192, True)),
-    *((1, 512, True), *((queries, 8192, True) for queries in (1, 2, 4, 8, 16))),
+    *((1, 128, True), (1, 512, True), *((queries, 8192, True) for queries in (1, 2, 4, 8, 16))),
 )
 
 

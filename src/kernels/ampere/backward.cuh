@@ -40,9 +40,10 @@ class Backward {
       const bool more = warp_any(!stream_.tile().is_end());
       if (kJobs.feeding && more) stream_.load_all_but_keys();
       if (!first) {
-        if constexpr (kJobs.queries) add_dq(stream_.other_tile(), /*ends_tile=*/true);
+        if constexpr (kJobs.queries) add_dq(stream_.other_tile());
         if constexpr (kJobs.values || kJobs.keys) finish(stream_.other_tile());
         if constexpr (kTakesTurns) wait_for_dq();
+        if constexpr (ptx::kSanitizer) stream_.meet();  // racecheck can miss that barrier.
       }
       if (kJobs.feeding && more) stream_.load_keys();
       if (kTakesTurns && !first) stream_.pass_turn();
@@ -59,6 +60,7 @@ class Backward {
   static constexpr int kKeys = kSpec.tile_keys();
   static constexpr bool kTakesTurns = kJobs.feeding && kSpec.fused();
   static constexpr int kDim = kJobs.keys ? kVariant.head_dim : kVariant.value_dim;  // Of its sum.
+  static constexpr Gradient kGradient = kJobs.keys ? Gradient::kKeys : Gradient::kValues;
   using Scores = Fragment<kQueries>[kFragments];
   enum Barrier { kAdded = KeyTiles<kSpec>::kMeeting + 1, kWeights };
 
@@ -101,17 +103,11 @@ class Backward {
     add_a_b<kVariant>(sum_, s, shared().grad_out[stream_.stage()], first_column());  // dV += P^T dO
   }
 
-  // Dot products become P after dropout. The warp that has these keys' dK gets P before dropout,
-  // times the transforms' slope.
+  // The warp that has these keys' dK takes over through shared memory.
   TILEWISE_DEVICE void weigh(Fragment<kQueries>& s, int f, Block block) const {
-    const auto& gradients = gradients_[f];
     Fragment<kQueries> sloped;
-    gradients.recompute_weights(s, block, stream_.bias(first_key() + f * kWarpRows), queries(),
-                                [&](float slope, Place at) { sloped[at] = slope; });
-    s.each([&](float& weight, Place at) {
-      sloped[at] = gradients.kHasSlope ? gradients.weighted(weight, sloped[at]) : weight;
-      weight = gradients.dropped(weight, at, queries());
-    });
+    gradients_[f].weigh_for_handover(s, sloped, block, stream_.bias(first_key() + f * kWarpRows),
+                                     queries());
     const SharedRows<kType, kKeys> scores(shared().scores, first_key());
     unrolled<kQueries / 16>(
         [&](int i) { scores.write(f, first_square(stream_.parity()) + i, sloped, i); });
@@ -149,7 +145,7 @@ class Backward {
   }
 
   // Of the step before, which belongs to `owner`. Squares are counted down and across.
-  TILEWISE_DEVICE void add_dq(const KeyTile& owner, bool ends_tile = false) const {
+  TILEWISE_DEVICE void add_dq(const KeyTile& owner) const {
     constexpr QueryPieces kPieces = QueryPieces::of(kSpec);
     const u32 down = stream_.warp / kPieces.across * kPieces.fragments;
     const u32 across = stream_.warp % kPieces.across * (kPieces.columns / 16);
@@ -163,14 +159,7 @@ class Backward {
 
     const QueryTurn taken = stream_.last_turn();
     const bool last = take_turn(dq, taken.sum + stream_.warp * kPieces.floats(), taken.turn);
-    if constexpr (!kJobs.feeding) {
-      // racecheck can lose an arrival if the warp goes on to another barrier: see meet().
-      if (ptx::kSanitizer && ends_tile) {
-        ptx::named_wait_apart<2 * kWarpgroupThreads>(kAdded);
-      } else {
-        ptx::named_arrive<2 * kWarpgroupThreads>(kAdded);
-      }
-    }
+    if constexpr (!kJobs.feeding) ptx::named_arrive<2 * kWarpgroupThreads>(kAdded);
     if (!last) return;
     store<kType>(dq, p_.scale,
                  destination<kType>(p_.grad_q, owner.sequence.index, owner.sequence.queries,
@@ -178,9 +167,7 @@ class Backward {
   }
 
   static TILEWISE_DEVICE void wait_for_dq() {
-    constexpr int kThreads = (kJobs.queries ? 1 : 2) * kWarpgroupThreads;
-    if constexpr (ptx::kSanitizer) return ptx::named_wait_apart<kThreads>(kAdded);
-    ptx::named_wait<kThreads>(kAdded);
+    ptx::named_wait<(kJobs.queries ? 1 : 2) * kWarpgroupThreads>(kAdded);
   }
 
   // Stores dK or dV, or takes a turn at its sum if the tile's work is split.
@@ -189,18 +176,18 @@ class Backward {
     const int key = done.keys.begin + first_key();
     if (warp_any(!done.turn.first() || !done.turn.last)) {
       const i64 row = p_.key_places.row(sequence.index, sequence.keys, done.key_head, key);
-      const int before = kJobs.keys ? 0 : kFragments * kWarpRows * slice_columns(kVariant.head_dim);
-      int* const turns = p_.key_sums.turns + row / kWarpRows * 2 + (kJobs.keys ? 0 : 1);
+      constexpr KeySumPlaces kPlaces = key_sum_places(kSpec);
+      int* const turns = p_.key_sums.turns + kPlaces.turn(row / kWarpRows, kGradient);
       if (warp_any(!done.turn.first())) wait_for_rank(turns, done.turn.rank);
       const bool last =
-          take_turn(sum_, p_.key_sums.sums + row * kSpec.summed_columns() + before, done.turn);
+          take_turn(sum_, p_.key_sums.sums + kPlaces.sum(row / kWarpRows, kGradient), done.turn);
       __syncwarp();
       // Zero is for the next slice.
       if (ptx::lane() == 0) ptx::store_release(turns, last ? 0 : done.turn.rank + 1);
       __syncwarp();
       if (!last) return;
     }
-    store<kType>(sum_, kJobs.keys ? p_.scale : p_.scores.keep_scale,
+    store<kType>(sum_, scale_of(kGradient, p_),
                  destination<kType>(kJobs.keys ? p_.grad_k : p_.grad_v, sequence.index,
                                     sequence.keys, done.key_head, key, first_column()));
   }

@@ -125,8 +125,7 @@ class KeyTiles {
     const int head = tile().head(step);
     const int query = block_of<kSpec>(tile(), step).begin;
     const Turn turn = query_turn<kSpec>(p_, tile(), query);
-    const u64 block =
-        head * p_.query_sum_places.blocks_per_head + tile().first_sum + query / kQueries;
+    const u64 block = query_sum<kSpec>(p_, tile().first_sum, head, query);
     int* const turns = p_.query_sums.turns + record(head, query);
     float* const sum =
         p_.query_sums.sums + block * QueryPieces::kCount * QueryPieces::of(kSpec).floats();

@@ -78,6 +78,13 @@ struct alignas(16) Fragment {
     return pairs;
   }
 
+  template <DType kType>
+  TILEWISE_DEVICE NarrowFragment<kColumns> narrow(PerRow<float> factor) const {
+    Fragment scaled = *this;
+    scaled.scale_rows(factor);
+    return scaled.template narrow<kType>();
+  }
+
   template <DType kType, int kBegin, int kEnd>
   TILEWISE_DEVICE void narrow(NarrowFragment<kColumns>& pairs) const {
 #pragma unroll

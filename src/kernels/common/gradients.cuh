@@ -137,6 +137,18 @@ class BlockGradients {
     if constexpr (kReleasesLate) bias.release();
   }
 
+  // Where other warps compute dS. Dot products become P after dropout, and `sloped` gets what those
+  // warps need: P before dropout, times the transforms' derivative.
+  template <int kColumns, class Bias, class Queries>
+  TILEWISE_DEVICE void weigh_for_handover(Fragment<kColumns>& s, Fragment<kColumns>& sloped,
+                                          Block block, Bias bias, const Queries& queries) const {
+    recompute_weights(s, block, bias, queries, [&](float slope, Place at) { sloped[at] = slope; });
+    s.each([&](float& weight, Place at) {
+      sloped[at] = kHasSlope ? weighted(weight, sloped[at]) : weight;
+      weight = dropped(weight, at, queries);
+    });
+  }
+
   // dP - D, given dO V^T.
   template <class Queries>
   TILEWISE_DEVICE float centred(float dp, Place at, const Queries& queries) const {

@@ -46,6 +46,12 @@ TILEWISE_DEVICE u32 first_query_sum(const BackwardParameters& p, const KeyTile& 
              : first_statistics_row / kSpec.block_queries;
 }
 
+// The block that these queries add to, given where their sequence begins.
+template <KeyTileSpec kSpec>
+TILEWISE_DEVICE u64 query_sum(const BackwardParameters& p, u32 first, int head, int query) {
+  return head * p.query_sum_places.blocks_per_head + first + query / kSpec.block_queries;
+}
+
 template <KeyTileSpec kSpec>
 TILEWISE_DEVICE Turn query_turn(const BackwardParameters& p, const KeyTile& tile, int query) {
   return kSpec.variant.masks

@@ -34,7 +34,7 @@ struct NoPipe {
 template <class Slot, int kStages>
 class Pipe {
  public:
-  TILEWISE_DEVICE Pipe(Slot (&slots)[kStages], PipeBarriers<kStages>& barriers)
+  TILEWISE_DEVICE Pipe(Slot* slots, PipeBarriers<kStages>& barriers)
       : slots_(slots), barriers_(&barriers) {}
 
   TILEWISE_DEVICE int stage() const { return position_ % kLap; }
@@ -83,6 +83,14 @@ class Pipe {
   TILEWISE_DEVICE Pipe at(const Pipe& other) const {
     Pipe moved = *this;
     moved.position_ = other.position_;
+    return moved;
+  }
+
+  // This ring, after so many uses. Rings that move together can then share a register.
+  TILEWISE_DEVICE Pipe after(u32 uses) const {
+    static_assert(kStages == kLap);
+    Pipe moved = *this;
+    moved.position_ = uses;
     return moved;
   }
 

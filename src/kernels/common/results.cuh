@@ -27,12 +27,6 @@ struct SlabResults {
   // must be multiplied by.
   template <class Softmax>
   TILEWISE_DEVICE PerRow<float> finish_statistics(const ForwardParameters& p,
-                                                  const Softmax& softmax, int first_row) const {
-    return finish_statistics<Softmax>(p, softmax.denominators(), first_row);
-  }
-
-  template <class Softmax>
-  TILEWISE_DEVICE PerRow<float> finish_statistics(const ForwardParameters& p,
                                                   PerRow<RowPartial> total, int first_row) const {
     const float scale = Softmax::kWeightScale * p.scores.keep_scale;
     PerRow<float> factor{scale, scale};

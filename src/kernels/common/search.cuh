@@ -5,7 +5,7 @@
 
 namespace tilewise {
 
-// See last_where.
+// See BinarySearch.
 struct WarpSearch {
   template <class Predicate>
   TILEWISE_DEVICE int operator()(int count, Predicate holds) const {

@@ -37,13 +37,8 @@ class OnlineSoftmax {
     PerRow<float> offset;
   };
 
-  // A row's first block. Here and below, scores become weights in place.
-  template <int kColumns>
-  TILEWISE_DEVICE void start(Fragment<kColumns>& s) {
-    start_weights<0, kColumns>(s, start_reference(s));
-  }
-
-  // The same in steps, for a caller that can leave out hidden columns.
+  // A row's first block takes two steps, so that a caller can leave out hidden columns. Here and
+  // below, scores become weights in place.
   template <int kColumns>
   TILEWISE_DEVICE Exponent start_reference(Fragment<kColumns>& s) {
     for_both_rows([&](int r) { reference_[r] = row_max(s, r); });

@@ -21,6 +21,21 @@ struct WarpRows {
     const int row = lane % 16;
     return ptx::shared_address(&rows[row].chunks[lane / 16 ^ row % 8]) ^ 2 * step * sizeof(uint4);
   }
+
+  // Scales and rounds one panel of the columns.
+  template <DType kType, int kColumns>
+  TILEWISE_DEVICE void write(const Fragment<kColumns>& from, PerRow<float> factor,
+                             int panel) const {
+    unrolled<4>([&](int step) {
+      if (16 * (4 * panel + step) >= kColumns) return;
+      const float* const x = from.registers + 8 * (4 * panel + step);
+      u32 pairs[4];
+      unrolled<4>([&](int i) {
+        pairs[i] = ptx::pack<kType>(x[2 * i] * factor[i % 2], x[2 * i + 1] * factor[i % 2]);
+      });
+      ptx::store_matrices(matrix_row(step), pairs);
+    });
+  }
 };
 
 template <int kRows, int kColumns>
@@ -79,8 +94,7 @@ struct Destination {
   }
 };
 
-// Scales and rounds. A lane holds only 4 adjacent bytes; passing each panel through shared memory
-// gives whole lines.
+// A lane holds only 4 adjacent bytes. Passing each panel through shared memory gives whole lines.
 template <DType kType, int kColumns>
 TILEWISE_DEVICE void store_rows(const Fragment<kColumns>& from, PerRow<float> factor,
                                 WarpRows scratch, const Destination& to) {
@@ -89,15 +103,7 @@ TILEWISE_DEVICE void store_rows(const Fragment<kColumns>& from, PerRow<float> fa
   u16* const start = to.first + first_row * to.row_stride + 8 * chunk;
   unrolled<panels(kColumns)>([&](int panel) {
     __syncwarp();
-    unrolled<4>([&](int step) {
-      if (16 * (4 * panel + step) >= kColumns) return;
-      const float* const x = from.registers + 8 * (4 * panel + step);
-      u32 pairs[4];
-      unrolled<4>([&](int i) {
-        pairs[i] = ptx::pack<kType>(x[2 * i] * factor[i % 2], x[2 * i + 1] * factor[i % 2]);
-      });
-      ptx::store_matrices(scratch.matrix_row(step), pairs);
-    });
+    scratch.write<kType>(from, factor, panel);
     __syncwarp();
     const bool wanted = panel * kPanelColumns + 8 * chunk < lesser(to.columns, kColumns);
     uint4 data[4];

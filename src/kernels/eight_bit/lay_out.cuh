@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/eight_bit/values.cuh"
-#include "kernels/hopper/source.cuh"
+#include "kernels/hopper/mapped_rows.cuh"
 
 namespace tilewise::eight_bit {
 
@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(LayOutParameters::kThreads)
   if (!block.is_used()) return;
   if (threadIdx.x == 0) {
     loaded.arrive_expecting(sizeof(staging.from));
-    hopper::Source(p.v, block.sequence, block.extent, block.head, block.first_row)
+    hopper::MappedRows(p.v, block.sequence, block.extent, block.head, block.first_row)
         .load(staging.from, loaded, ptx::Keep::kBriefly);
   }
   loaded.wait(0);

@@ -14,31 +14,47 @@ namespace tilewise::hopper {
 
 template <KeyTileSpec kSpec>
 struct BackwardOwn {
+  using KeyRows = Tile<kSpec.tile_keys(), kSpec.variant.head_dim>;
+  using ValueRows = Tile<kSpec.tile_keys(), kSpec.variant.value_dim>;
+  using ScoreRows = Tile<kSpec.tile_keys(), kSpec.block_queries>;
+
   struct Tiles {
-    Tile<kSpec.tile_keys(), kSpec.block_queries> ds[2];
-    typename QueryPiece<kSpec>::Staged dq[kSpec.kWarpgroups];
+    ScoreRows ds[2];
+    typename QueryPieces<kSpec>::Staged dq[kSpec.kWarpgroups];
   };
 
   struct Signals {
     PipeBarriers<2> ds;
-    typename QueryPiece<kSpec>::Slot dq[kSpec.kWarpgroups];
-    ptx::Barrier first_landed;
+    PipeBarriers<1> results;  // dK and dV.
+    typename QueryPieces<kSpec>::Signals dq;
 
     TILEWISE_DEVICE void init() {
-      first_landed.init(1);
       ds.init(/*readers=*/1, /*writers=*/kSpec.kWarpgroups * kWarpgroupWarps);
-      for (auto& slot : dq) slot.init();
+      results.init(/*readers=*/1, /*writers=*/kSpec.kWarpgroups * kWarpgroupWarps);
+      dq.init();
     }
   };
 };
 
 template <KeyTileSpec kSpec>
-using BackwardShared = KeyTileShared<kSpec, BackwardOwn<kSpec>>;
+struct BackwardShared : KeyTileShared<kSpec, BackwardOwn<kSpec>> {
+  using Own = BackwardOwn<kSpec>;
+  static constexpr int kScoreBytes = sizeof(typename Own::ScoreRows);
+  static_assert(sizeof(typename Own::ValueRows) <= (1 + kSpec.dk_takes_keys_place()) * kScoreBytes);
+  static_assert(kSpec.dk_takes_keys_place() || sizeof(typename Own::KeyRows) <= kScoreBytes);
 
-template <KeyTileSpec kSpec>
-TILEWISE_DEVICE QueryPiece<kSpec> piece_of(BackwardShared<kSpec>& shared, int group) {
-  return {shared.signals.dq[group], shared.tiles.dq[group]};
-}
+  TILEWISE_DEVICE QueryPieces<kSpec> pieces() { return {this->signals.dq, this->tiles.dq}; }
+
+  // Its slot is dV's place.
+  TILEWISE_DEVICE auto results() {
+    return Pipe(reinterpret_cast<typename Own::ValueRows*>(this->tiles.ds), this->signals.results);
+  }
+  TILEWISE_DEVICE auto& dk_place(typename Own::KeyRows& keys) {
+    return kSpec.dk_takes_keys_place()
+               ? keys
+               : reinterpret_cast<typename Own::KeyRows&>(this->tiles.ds[1]);
+  }
+};
 
 template <KeyTileSpec kSpec>
 class Backward {
@@ -59,7 +75,7 @@ class Backward {
   static constexpr Variant kVariant = kSpec.variant;
   static constexpr DType kType = kVariant.dtype;
   static constexpr int kQueries = kSpec.block_queries;
-  using Piece = QueryPiece<kSpec>;
+  using Pieces = QueryPieces<kSpec>;
 
   TILEWISE_DEVICE void add_tile(const KeyTile& tile) {
     gradients_.hooks.set_rows(tile.visibility, tile.sequence.index, tile.heads.begin,
@@ -71,12 +87,32 @@ class Backward {
       add_block(tile, step);
       last_turn_ = finished.contains(Interval{step.begin, step.begin + kQueries});
     }
-    finish_last_dq();
+    finish(tile);
+  }
 
-    // Both warpgroups are past the products that read this slot.
-    const WarpRows scratch = ds_.slot().warp_rows(0, first_key());
-    finish_key_gradient<kSpec, Gradient::kValues>(dv_, first_key(), p_, tile, scratch);
-    finish_key_gradient<kSpec, Gradient::kKeys>(dk_, first_key(), p_, tile, scratch);
+  // The last dQ is staged after dK and dV, since the one before it has only just left.
+  TILEWISE_DEVICE void finish(const KeyTile& tile) {
+    Fragment<Pieces::kColumns> dq;
+    start_previous_dq(dq);
+    wait_for<0>(dq);
+    auto& dk_place = shared_.dk_place(keys_.slot());
+    keys_.release();
+    self_.meet();  // Nothing reads K or dS any more.
+    if (add_to_total<kSpec, Gradient::kValues>(dv_, first_key(), p_, tile))
+      write_total<Gradient::kValues>(dv_, results_.slot());
+    if (add_to_total<kSpec, Gradient::kKeys>(dk_, first_key(), p_, tile))
+      write_total<Gradient::kKeys>(dk_, dk_place);
+    results_.publish();
+
+    wait_for_staging();
+    last_turn_ ? staging_.stage_result(dq, p_.scale) : staging_.stage_share(dq);
+    staging_.deliver();
+  }
+
+  template <Gradient kGradient, class Total, class Slot>
+  TILEWISE_DEVICE void write_total(const Total& total, Slot& place) const {
+    const float scale = scale_of(kGradient, p_, kVariant.dropout);
+    place.write(total.template narrow<kType>({scale, scale}), first_key());
   }
 
   TILEWISE_DEVICE void add_block(const KeyTile& tile, const Steps& step) {
@@ -84,17 +120,18 @@ class Backward {
     const auto& q = stream_.queries.wait();
     const auto& grad_out = stream_.grad_outs.wait();
     self_.take_turn();
-    stream_.start_scores(s, k_);
+    stream_.start_scores(s, k_);  // S^T = K Q^T
     if (step.first) values_.wait();
-    stream_.start_dp(dp, v_);
+    stream_.start_dp(dp, v_);  // dP^T = V dO^T
     self_.pass_turn();
     const Block block = stream_.block(step);
     gradients_.hooks.set_head(tile.sequence.index, tile.head(step));
 
     wait_for</*kStillRunning=*/1>(s);
+    // P = exp(S - L),  dS = P o (dP - D)
     gradients_.compute(s, dp, block, bias(), stream_.statistics(tile, step, block), [&] {
       pin(s);
-      // Long over, but its branch stops the assembler from waiting for dP before the exponentials.
+      // dO has long come. The branch stops the assembler from waiting for dP before computing P.
       stream_.grad_outs.wait();
       wait_for<0>(dp, s);
     });
@@ -105,6 +142,7 @@ class Backward {
 
     const auto start_dv_and_dk = [&](bool accumulate) {
       start_a_b<kType>(dv_, weights, grad_out, accumulate);  // dV += P^T dO
+      if (!accumulate) results_.wait_until_empty();
       // This slot's last readers ended before they published the dS that was last waited for.
       ds_.slot().write(ds, first_key());
       start_a_b<kType>(dk_, ds, q, accumulate);  // dK += dS^T Q
@@ -119,42 +157,32 @@ class Backward {
       publish(/*with_dq=*/false);
       return finish_dv_and_dk();
     }
-    Fragment<Piece::kColumns> dq;
+    Fragment<Pieces::kColumns> dq;
     start_previous_dq(dq);
     start_dv_and_dk(/*accumulate=*/true);
     wait_for_staging();
     wait_for</*kStillRunning=*/2>(dq);
-    if (!last_turn_) piece_.stage(dq, self_.warp);
+    if (!last_turn_) staging_.stage_share(dq);
     publish(/*with_dq=*/!last_turn_);
     finish_dv_and_dk();
-    if (last_turn_) [[unlikely]]
-      piece_.finish(dq, p_.scale, self_.warp);
-  }
-
-  TILEWISE_DEVICE void finish_last_dq() {
-    Fragment<Piece::kColumns> dq;
-    start_previous_dq(dq);
-    wait_for<0>(dq);
-    keys_.release();
-    wait_for_staging();
-    if (last_turn_) return piece_.finish(dq, p_.scale, self_.warp);
-    piece_.stage(dq, self_.warp);
-    arrive_as_warp(piece_.slot.delivered);
+    if (last_turn_) [[unlikely]] {
+      staging_.stage_result(dq, p_.scale);
+      staging_.deliver();
+    }
   }
 
   // dQ = dS K
-  TILEWISE_DEVICE void start_previous_dq(Fragment<Piece::kColumns>& dq) {
+  TILEWISE_DEVICE void start_previous_dq(Fragment<Pieces::kColumns>& dq) {
     ds_.wait();
     ptx::publish_shared_to_async();
-    start_at_b<kType>(dq, ds_.slot().rows[Piece::row_panel(self_.group)],
-                      keys_.slot().rows[Piece::column_panel(self_.group)]);
+    start_at_b<kType>(dq, ds_.slot().rows[Pieces::row_panel(self_.group)],
+                      keys_.slot().rows[Pieces::column_panel(self_.group)]);
     ds_.advance();
   }
 
   TILEWISE_DEVICE void wait_for_staging() {
-    piece_.slot.admitted.wait(staging_parity_);
-    staging_parity_ ^= 1;
-    if constexpr (kVariant.masks) last_turn_ = warp_any(piece_.slot.turn.last);
+    const Turn& turn = staging_.wait_until_admitted();
+    if constexpr (kVariant.masks) last_turn_ = warp_any(turn.last);
   }
 
   TILEWISE_DEVICE auto bias() {
@@ -172,7 +200,7 @@ class Backward {
   // The readers fence. Here that would wait for all these writes, and hold up the next step.
   TILEWISE_DEVICE void publish(bool with_dq) {
     arrive_as_warp(ds_.full());
-    if (with_dq) arrive_as_warp(piece_.slot.delivered);
+    if (with_dq) staging_.deliver();
   }
 
   TILEWISE_DEVICE int first_key() const { return self_.group * kSlabRows + self_.first_row(); }
@@ -184,8 +212,8 @@ class Backward {
   decltype(shared_.values()) values_ = shared_.values();
   StreamedQueries<kSpec, Shared> stream_{p_, shared_};
   Pipe<Tile<kSpec.tile_keys(), kQueries>, 2> ds_{shared_.tiles.ds, shared_.signals.ds};
-  const Piece piece_ = piece_of<kSpec>(shared_, self_.group);
-  u32 staging_parity_ = 0;
+  decltype(shared_.results()) results_ = shared_.results();
+  Staging<kSpec> staging_{shared_.pieces(), self_.group, self_.warp};
   u32 bias_parity_ = 0;
   bool last_turn_;  // Of the dQ that is still to come.
 
@@ -196,15 +224,35 @@ class Backward {
   Fragment<kVariant.value_dim> dv_;
 };
 
+// dK and dV of the thread block's n-th tile. A multiprocessor writes only 32 bytes a cycle, so the
+// consumers go on meanwhile.
+template <KeyTileSpec kSpec>
+TILEWISE_DEVICE void store_results(const BackwardParameters& p, BackwardShared<kSpec>& shared,
+                                   u32 n) {
+  const KeyTile& tile = shared.work().after(n).slot();
+  auto results = shared.results().after(n);
+  const auto& dv = results.doze();
+  if (tile.turn.last) {
+    ptx::publish_shared_to_async();
+    key_rows(p.grad_v_map, tile).store(dv);
+    key_rows(p.grad_k_map, tile).store(shared.dk_place(shared.keys().after(n).slot()));
+    ptx::wait_until_stores_read();
+  }
+  results.release_alone();
+}
+
 template <KeyTileSpec kSpec>
 TILEWISE_DEVICE void produce_for_backward(const BackwardParameters& p,
                                           BackwardShared<kSpec>& shared, int warp) {
   if (!ptx::elected()) return;
-  if (warp == 0) return KeyTileProducer<kSpec, BackwardShared<kSpec>>(p, shared).run();
-  if (warp > 1)
-    return piece_of<kSpec>(shared, warp - 2).send_all(warp - 2, shared.signals.first_landed);
+  if (warp == 0) {
+    return KeyTileProducer<kSpec, BackwardShared<kSpec>>(p, shared).run(
+        [&](u32 n) { store_results<kSpec>(p, shared, n); });
+  }
+  ptx::prefetch_map((warp == 1 ? p.grad_q_map : warp == 2 ? p.grad_k_map : p.grad_v_map).map);
+  if (warp > 1) return Sender<kSpec>(shared.pieces(), p.grad_q_map.map).send_from(warp - 2);
 
-  Admission<kSpec> admission(p, shared.signals.dq, shared.tiles.dq);
+  Admission<kSpec> admission(shared.pieces(), p);
   follow_alone(shared.work(), [&](const KeyTile& tile) { admission.admit_tile(tile); });
   admission.admit_no_more();
 }

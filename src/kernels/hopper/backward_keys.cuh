@@ -76,19 +76,14 @@ class BackwardKeys {
     for (Steps step = uniform(steps_of<kSpec>(tile)); !step.done(); step.advance()) {
       Fragment<kQueries> s, sloped;
       stream_.queries.wait();
-      stream_.start_scores(s, k);
+      stream_.start_scores(s, k);  // S^T = K Q^T
       const Block block = stream_.block(step);
       gradients_.hooks.set_head(tile.sequence.index, tile.head(step));
       wait_for<0>(s);
       if (step.last()) keys.release();
 
-      const auto queries = stream_.statistics(tile, step, block);
-      gradients_.recompute_weights(s, block, NoBiasTile{}, queries,
-                                   [&](float slope, Place at) { sloped[at] = slope; });
-      s.each([&](float& weight, Place at) {
-        sloped[at] = gradients_.kHasSlope ? gradients_.weighted(weight, sloped[at]) : weight;
-        weight = gradients_.dropped(weight, at, queries);
-      });
+      gradients_.weigh_for_handover(s, sloped, block, NoBiasTile{},
+                                    stream_.statistics(tile, step, block));
       weights_.wait_until_empty().warps[self_.warp].fragment.store(sloped);
       weights_.publish();
       auto weights = s.template narrow<kType>();
@@ -100,8 +95,7 @@ class BackwardKeys {
       wait_for<0>(dv, weights);
       stream_.grad_outs.release();
     }
-    finish_key_gradient<kSpec, Gradient::kValues>(dv, self_.first_row(), p_, tile,
-                                                  scratch(weights_.wait_until_empty()));
+    finish<Gradient::kValues>(dv, tile, weights_.wait_until_empty());
   }
 
   template <class ValuePipe>
@@ -114,13 +108,14 @@ class BackwardKeys {
       Fragment<kQueries> dp;
       const auto& q = stream_.queries.wait();
       stream_.grad_outs.wait();
-      stream_.start_dp(dp, v);
+      stream_.start_dp(dp, v);  // dP^T = V dO^T
       wait_for<0>(dp);
       stream_.grad_outs.release();
       if (step.last()) values.release();
 
       const auto queries = stream_.statistics(tile, step, stream_.block(step));
       const auto& weights = weights_.wait().warps[self_.warp].fragment;
+      // dS = P o (dP - D)
       dp.each([&](float& x, Place at) { x = weights[at] * gradients_.centred(x, at, queries); });
       auto ds = dp.template narrow<kType>();
       if (!step.last()) weights_.release();
@@ -131,8 +126,7 @@ class BackwardKeys {
       wait_for<0>(dk, ds);
       stream_.queries.release();
     }
-    finish_key_gradient<kSpec, Gradient::kKeys>(dk, self_.first_row(), p_, tile,
-                                                scratch(weights_.slot()));
+    finish<Gradient::kKeys>(dk, tile, weights_.slot());
     weights_.release();
   }
 
@@ -141,8 +135,18 @@ class BackwardKeys {
                               tile.keys.begin + self_.first_row(), key_tickets<kSpec>(p_, tile));
   }
 
-  TILEWISE_DEVICE WarpRows scratch(Weights& slot) const {
-    return {slot.warps[self_.warp].scratch, ptx::lane_here()};
+  template <Gradient kGradient, int kColumns>
+  TILEWISE_DEVICE void finish(Fragment<kColumns>& share, const KeyTile& tile, Weights& free) const {
+    constexpr bool kOfKeys = kGradient == Gradient::kKeys;
+    if (!add_to_total<kSpec, kGradient>(share, self_.first_row(), p_, tile)) return;
+    const float scale = scale_of(kGradient, p_, kVariant.dropout);
+    const int first_panel =
+        slice_first_panel(kOfKeys ? kVariant.head_dim : kVariant.value_dim, p_.slice);
+    store_rows<kType>(
+        share, {scale, scale}, {free.warps[self_.warp].scratch, ptx::lane_here()},
+        Destination::of(kOfKeys ? p_.grad_k : p_.grad_v, tile.sequence.index, tile.sequence.keys,
+                        tile.key_head, tile.keys.begin + self_.first_row(),
+                        first_panel * kPanelColumns));
   }
 
   const BackwardParameters& p_;
@@ -160,7 +164,8 @@ __global__ void __launch_bounds__(kSpec.threads(), 1) backward_keys(
   specialise_warps<Shared, typename BackwardKeys<kSpec>::Self, 40>(
       p,
       [&](Shared& shared, int warp) {
-        if (warp == 0 && ptx::elected()) KeyTileProducer<kSpec, Shared>(p, shared).run();
+        if (warp == 0 && ptx::elected())
+          KeyTileProducer<kSpec, Shared>(p, shared).run([](u32 /*tile*/) {});
       },
       [&](Shared& shared, auto self) {
         BackwardKeys<kSpec>(p, captures_of(p), shared, self).run();

@@ -2,11 +2,10 @@
 // (rules/key_tile.h): the first stores its float32 share, and the last rounds the total.
 #pragma once
 
+#include "kernels/common/key_steps.cuh"
 #include "kernels/common/tile.cuh"
 
 namespace tilewise::hopper {
-
-enum class Gradient { kKeys, kValues };
 
 // Returns whether this is the last turn. `share` is then the total.
 template <int kColumns>
@@ -32,32 +31,19 @@ TILEWISE_DEVICE bool add_in_turn(Fragment<kColumns>& share, const Turn& turn,
   return last;
 }
 
-// For a warp whose rows start at `first_key` within the tile.
+// For a warp whose rows start at `first_key` within the tile. Returns whether `share` is now the
+// total, to be stored.
 template <KeyTileSpec kSpec, Gradient kGradient, int kColumns>
-TILEWISE_DEVICE void finish_key_gradient(Fragment<kColumns>& share, int first_key,
-                                         const BackwardParameters& p, const KeyTile& tile,
-                                         WarpRows scratch) {
-  constexpr bool kOfKeys = kGradient == Gradient::kKeys;
-  const Sequence& sequence = tile.sequence;
-  const int key = tile.keys.begin + first_key;
-  if (warp_any(!tile.turn.first() || !tile.turn.last)) {
-    // The sums of 16 keys are stored together: dK's, then dV's.
-    const i64 row = p.key_places.row(sequence.index, sequence.keys, tile.key_head, key);
-    const u64 place = p.split.key_chains.place(row / kWarpRows, tile.chain);
-    float* const sum = p.key_sums.sums + place * kWarpRows * kSpec.summed_columns() +
-                       (kOfKeys ? 0 : kWarpRows * slice_columns(kSpec.variant.head_dim));
-    if (!add_in_turn(share, tile.turn, *reinterpret_cast<StoredFragment<kColumns>*>(sum),
-                     p.key_sums.turns + 2 * place + (kOfKeys ? 0 : 1))) {
-      return;
-    }
-  }
-  const float scale = kOfKeys ? p.scale : p.scores.keep_scale;
-  const int first_panel =
-      slice_first_panel(kOfKeys ? kSpec.variant.head_dim : kSpec.variant.value_dim, p.slice);
-  store_rows<kSpec.variant.dtype>(
-      share, {scale, scale}, scratch,
-      Destination::of(kOfKeys ? p.grad_k : p.grad_v, sequence.index, sequence.keys, tile.key_head,
-                      key, first_panel * kPanelColumns));
+TILEWISE_DEVICE bool add_to_total(Fragment<kColumns>& share, int first_key,
+                                  const BackwardParameters& p, const KeyTile& tile) {
+  if (!warp_any(!tile.turn.first() || !tile.turn.last)) return true;
+  const i64 row = p.key_places.row(tile.sequence.index, tile.sequence.keys, tile.key_head,
+                                   tile.keys.begin + first_key);
+  const u64 place = p.split.key_chains.place(row / kWarpRows, tile.chain);
+  constexpr KeySumPlaces kPlaces = key_sum_places(kSpec);
+  float* const sum = p.key_sums.sums + kPlaces.sum(place, kGradient);
+  return add_in_turn(share, tile.turn, *reinterpret_cast<StoredFragment<kColumns>*>(sum),
+                     p.key_sums.turns + kPlaces.turn(place, kGradient));
 }
 
 }  // namespace tilewise::hopper

@@ -4,8 +4,8 @@
 #include "kernels/common/bias_tile.cuh"
 #include "kernels/common/key_steps.cuh"
 #include "kernels/common/tickets.cuh"
+#include "kernels/hopper/mapped_rows.cuh"
 #include "kernels/hopper/roles.cuh"
-#include "kernels/hopper/source.cuh"
 
 namespace tilewise::hopper {
 
@@ -62,6 +62,10 @@ struct KeyTileShared {
   TILEWISE_DEVICE auto work() { return Pipe(work_slots, work_barriers); }
 };
 
+TILEWISE_DEVICE MappedRows key_rows(const MappedTensor& tensor, const KeyTile& tile) {
+  return {tensor, tile.sequence.index, tile.sequence.keys, tile.key_head, tile.keys.begin};
+}
+
 // One thread takes the tiles and loads them. It may start while prepare_backward still runs: that
 // has waited for all earlier kernels, and of its own results only the statistics are read here.
 template <KeyTileSpec kSpec, class Shared>
@@ -71,66 +75,84 @@ class KeyTileProducer {
       : p_(parameters), shared_(shared) {}
 
   // The next ticket is drawn as late as can be: tiles with later tickets may have to wait for it.
-  TILEWISE_DEVICE void run() {
-    auto work = shared_.work();
+  // `retire(n)` is called for the n-th tile after all the loads that need not wait for its end,
+  // and before its keys' slot is filled again.
+  template <class Retire>
+  TILEWISE_DEVICE void run(Retire retire) {
+    const auto retire_previous = [&] {
+      if (taken_ > 0) retire(taken_ - 1);
+    };
     ptx::prefetch_map(p_.grad_out.map);
     Tickets tickets(p_);
     while (true) {
-      KeyTile& tile = work.wait_until_empty();
+      KeyTile& tile = shared_.work().after(taken_).wait_until_empty();
       const int ticket = tickets.next_in_order();
       if (ticket == Tickets::kNone) break;
       tile.set(p_.order, p_.mask, p_.split, kSpec.block_queries, kSpec.tile_keys(), ticket);
       if constexpr (kSpec.variant.masks) tile.follow_list(p_.lists);
       if (tile.blocks.count == 0) continue;  // Nothing sees it, and prepare_backward has zeroed it.
-      work.publish_alone();
-      load(tile);
+      shared_.work().after(taken_).publish_alone();
+      load(tile, retire_previous);
+      ++taken_;
     }
-    work.slot().set_end();
-    work.publish_alone();
+    shared_.work().after(taken_).slot().set_end();
+    shared_.work().after(taken_).publish_alone();
+    retire_previous();
   }
 
  private:
-  // Loads go in the order in which their slots come free.
-  TILEWISE_DEVICE void load(const KeyTile& tile) {
+  // Loads go in the order in which their slots come free. The consumers cannot end their first step
+  // until the tile before is retired, so no load ahead of that may wait for them to.
+  template <class Retire>
+  TILEWISE_DEVICE void load(const KeyTile& tile, Retire retire_previous) {
+    static_assert(kSpec.query_stages > 1);
     constexpr bool kSpareKeySlot = kSpec.key_stages > 1;
-    if constexpr (kSpareKeySlot) key_source(p_.k, tile).feed(keys_, ptx::Keep::kBriefly);
-    const i64 first_row = statistics_row(p_, tile);
+    constexpr bool kKeysWaitForDk = !kSpareKeySlot && kSpec.dk_takes_keys_place();
+    const auto feed = [&](const MappedTensor& tensor, auto pipe) {
+      key_rows(tensor, tile).feed(pipe, ptx::Keep::kBriefly);
+    };
+    if constexpr (kSpareKeySlot) feed(p_.k, shared_.keys().after(taken_));
+    bool retired = kKeysWaitForDk;
 #pragma unroll 1
     for (Steps step = steps_of<kSpec>(tile); !step.done(); step.advance()) {
       const int head = tile.head(step);
       const Block block = block_of<kSpec>(tile, step);
-      const int query = block.begin;
-      load_queries(tile, head, block, first_row + head * p_.statistics.rows_per_head + query,
-                   step.first);
+      load_queries(tile, head, block, step.first);
       if (step.first) {
-        if constexpr (!kSpareKeySlot) key_source(p_.k, tile).feed(keys_, ptx::Keep::kBriefly);
-        key_source(p_.v, tile).feed(values_, ptx::Keep::kBriefly);
+        if constexpr (kKeysWaitForDk) retire_previous();
+        if constexpr (!kSpareKeySlot) feed(p_.k, shared_.keys().after(taken_));
+        feed(p_.v, shared_.values().after(taken_));
       }
-      if constexpr (kSpec.variant.bias_tiles) load_biases(tile, head, query);
+      if (!retired && (!step.first || step.last())) {  // The second step's queries go ahead of it.
+        retire_previous();
+        retired = true;
+      }
+      if constexpr (kSpec.variant.bias_tiles) load_biases(tile, head, block.begin);
     }
   }
 
-  TILEWISE_DEVICE void load_queries(const KeyTile& tile, int head, Block block, u64 row,
-                                    bool first) {
+  TILEWISE_DEVICE void load_queries(const KeyTile& tile, int head, Block block, bool first) {
     const auto source = [&](const MappedTensor& map) {
-      return Source(map, tile.sequence.index, tile.sequence.queries, head, block.begin);
+      return MappedRows(map, tile.sequence.index, tile.sequence.queries, head, block.begin);
     };
     const auto* const records = static_cast<const typename Shared::QueryRecord*>(
         kSpec.folds() ? p_.folded : p_.statistics.data);
-    auto& slot = queries_.wait_until_empty();
-    auto& statistics = shared_.statistics[queries_.stage()].of;
-    if constexpr (kSpec.variant.masks)
-      shared_.listed[queries_.stage()] = ListedBlocks::entry(block);
-    queries_.full().arrive_expecting(sizeof(slot) + sizeof(statistics));
-    source(p_.q).load(slot, queries_.full(), ptx::Keep::kNormally);
-    source(p_.grad_out).feed(grad_outs_, ptx::Keep::kNormally);
+    const u64 row =
+        p_.statistics.row(tile.sequence.index, tile.sequence.queries, head, block.begin);
+    auto grad_outs = shared_.grad_outs().after(steps_);
+    auto queries = shared_.queries().after(steps_++);
+    auto& slot = queries.wait_until_empty();
+    auto& statistics = shared_.statistics[queries.stage()].of;
+    if constexpr (kSpec.variant.masks) shared_.listed[queries.stage()] = ListedBlocks::entry(block);
+    queries.full().arrive_expecting(sizeof(slot) + sizeof(statistics));
+    source(p_.q).load(slot, queries.full(), ptx::Keep::kNormally);
+    source(p_.grad_out).feed(grad_outs, ptx::Keep::kNormally);
     if (first) ptx::wait_for_previous_kernel();
-    ptx::load_bytes(statistics, records + row / kWarpRows, sizeof(statistics), queries_.full());
-    queries_.advance();
+    ptx::load_bytes(statistics, records + row / kWarpRows, sizeof(statistics), queries.full());
   }
 
   TILEWISE_DEVICE void load_biases(const KeyTile& tile, int head, int query) {
-    const Source source(p_.bias, tile.sequence.index, tile.sequence.queries, head, query);
+    const MappedRows source(p_.bias, tile.sequence.index, tile.sequence.queries, head, query);
 #pragma unroll 1
     for (int group = 0; group < kSpec.kWarpgroups; ++group, ++biases_loaded_) {
       auto& slot = shared_.bias.slots[group % kSpec.bias_slots()];
@@ -142,17 +164,11 @@ class KeyTileProducer {
     }
   }
 
-  TILEWISE_DEVICE Source key_source(const MappedTensor& map, const KeyTile& tile) {
-    return {map, tile.sequence.index, tile.sequence.keys, tile.key_head, tile.keys.begin};
-  }
-
   const BackwardParameters& p_;
   Shared& shared_;
   u32 biases_loaded_ = 0;
-  decltype(shared_.keys()) keys_ = shared_.keys();
-  decltype(shared_.values()) values_ = shared_.values();
-  decltype(shared_.queries()) queries_ = shared_.queries();
-  decltype(shared_.grad_outs()) grad_outs_ = shared_.grad_outs();
+  u32 taken_ = 0;  // Tiles.
+  u32 steps_ = 0;
 };
 
 }  // namespace tilewise::hopper

@@ -1,7 +1,7 @@
 // Loading blocks of paged keys or values, last to first, in boxes that each lie within one page.
 #pragma once
 
-#include "kernels/hopper/source.cuh"
+#include "kernels/hopper/mapped_rows.cuh"
 
 namespace tilewise::hopper {
 
@@ -25,7 +25,7 @@ class PagedSource {
 #pragma unroll 1
     for (int row = kKeys - p_.box_keys; row >= 0; row -= p_.box_keys) {
       const auto found = [&](int own) { return __shfl_sync(ptx::kWholeWarp, own, used_); };
-      const Source box(tensor_.map, {found(own_.row), head, found(own_.low), found(own_.high)});
+      const MappedRows box(tensor_.map, {found(own_.row), head, found(own_.low), found(own_.high)});
       if (ptx::elected()) box.load(tile, done, ptx::Keep::kNormally, row);
       if (++used_ == kWarpThreads) look_ahead();
     }

@@ -6,9 +6,10 @@
 // warpgroup's share of a block, 64 of its columns or else 64 of its rows, and its staging slot goes
 // round three hands:
 //
-// - `admit` says where the piece goes, and awaits its turn. On the last turn it fetches the sum.
-// - The consumer stages the piece, or on the last turn writes the result.
-// - `send` adds the staged piece to the sum, and passes the turn on.
+// - Admission says where the pieces go. On the last turn it awaits that, and fetches the sum.
+// - Staging is the consumer's part: it writes its piece, or on the last turn the result.
+// - A Sender adds both pieces to the sum in their turn, and passes the turn on. That can take
+//   longer than a step, so two threads take every other one.
 #pragma once
 
 #include "kernels/hopper/key_tile_producer.cuh"
@@ -16,170 +17,213 @@
 namespace tilewise::hopper {
 
 template <KeyTileSpec kSpec>
-struct QueryPiece {
+struct QueryPieces {
+  static constexpr int kCount = kSpec.kWarpgroups;
   static constexpr int kColumns = kSpec.piece_columns();
   static constexpr bool kSideBySide = kSpec.block_queries == kSlabRows;
+  static constexpr int kSenders = 2;
   static constexpr int kNoMore = -1;  // As a rank.
 
   static constexpr int row_panel(int group) { return kSideBySide ? 0 : group; }
   static constexpr int column_panel(int group) { return kSideBySide ? group : 0; }
 
-  // A warp's part also serves as its scratch rows.
-  struct alignas(128) Staged {
-    StoredFragment<kSpec.staged_columns()> warps[kWarpgroupWarps];
+  struct alignas(1024) Staged {
+    union Part {
+      StoredFragment<kColumns> share;
+      PanelRow result[kWarpRows];
+    } warps[kWarpgroupWarps];
   };
 
-  struct Slot {
-    Destination destination;  // Set for a last turn.
-    Staged* sum;
+  // One step's.
+  struct Order {
+    BoxOrigin origin;  // In dQ. Set for a last turn.
+    Staged* sums;
     int* turns;
     Turn turn;
-    ptx::Barrier admitted, delivered, sent;
+    ptx::Barrier admitted[kCount], delivered[kCount];
+  };
+
+  struct Signals {
+    Order orders[kSenders];
+    ptx::Barrier sent[kCount];
 
     TILEWISE_DEVICE void init() {
-      admitted.init(1);
-      delivered.init(kWarpgroupWarps + 1);  // The consumer's warps, and the turn.
-      sent.init(1);
+      unrolled<kCount>([&](int group) {
+        for (Order& order : orders) {
+          order.admitted[group].init(1);
+          order.delivered[group].init(kWarpgroupWarps);
+        }
+        sent[group].init(1);
+      });
     }
   };
 
-  Slot& slot;
-  Staged& staged;
+  Signals& signals;
+  Staged* staged;
+  u32 step = 0;  // Counts on from tile to tile.
 
-  // The consumer then arrives at `slot.delivered`.
-  TILEWISE_DEVICE void stage(const Fragment<kColumns>& dq, int warp) const { own(warp).store(dq); }
+  TILEWISE_DEVICE Order& order() const { return signals.orders[step % kSenders]; }
+  TILEWISE_DEVICE u32 parity() const { return step / kSenders % 2; }
+};
 
-  TILEWISE_DEVICE void finish(Fragment<kColumns>& dq, float scale, int warp) const {
-    const Destination destination = slot.destination.from_row(warp * kWarpRows);
-    const int lane = ptx::lane_here();
-    if (warp_any(!slot.turn.first())) {
-      own(warp).add_to(dq);
-      if (ptx::kLineBytes * lane < sizeof(own(warp))) {
-        ptx::discard_line(reinterpret_cast<char*>(&slot.sum->warps[warp]) + ptx::kLineBytes * lane);
-      }
-    }
-    store_rows<kSpec.variant.dtype>(dq, {scale, scale},
-                                    {reinterpret_cast<PanelRow*>(&own(warp)), lane}, destination);
-    arrive_as_warp(slot.delivered);
+// A consumer warp's part.
+template <KeyTileSpec kSpec>
+class Staging : QueryPieces<kSpec> {
+ public:
+  using Pieces = QueryPieces<kSpec>;
+  using Piece = Fragment<Pieces::kColumns>;
+
+  TILEWISE_DEVICE Staging(const Pieces& pieces, int group, int warp)
+      : Pieces(pieces), group_(group), warp_(warp) {}
+
+  TILEWISE_DEVICE const Turn& wait_until_admitted() const {
+    this->order().admitted[group_].wait(this->parity());
+    return this->order().turn;
   }
 
-  // A fence holds up the multiprocessor's other copies, so one serves both pieces: the second
-  // piece's sender passes the turn on, once `first_landed` says that the first has been added too.
-  TILEWISE_DEVICE void send_all(int group, ptx::Barrier& first_landed) const {
-    u32 landed_parity = 0;
-    for (u32 parity = 0;; parity ^= 1) {
-      slot.admitted.doze(parity);
-      const Turn turn = slot.turn;
-      if (turn.rank == kNoMore) return;
-      Staged* const sum = slot.sum;
-      int* const turns = slot.turns;
-      slot.delivered.doze(parity);
-      if (turn.last) {
-        slot.sent.arrive();
-        continue;
+  TILEWISE_DEVICE void stage_share(const Piece& dq) const { own().share.store(dq); }
+
+  TILEWISE_DEVICE void stage_result(Piece& dq, float scale) const {
+    const int lane = ptx::lane_here();
+    if (warp_any(!this->order().turn.first())) {
+      own().share.add_to(dq);
+      const auto* const sum = reinterpret_cast<char*>(&this->order().sums[group_].warps[warp_]);
+      if (ptx::kLineBytes * lane < sizeof(own())) ptx::discard_line(sum + ptx::kLineBytes * lane);
+    }
+    __syncwarp();
+    WarpRows{own().result, lane}.write<kSpec.variant.dtype>(dq, {scale, scale}, 0);
+  }
+
+  TILEWISE_DEVICE void deliver() {
+    arrive_as_warp(this->order().delivered[group_]);
+    ++this->step;
+  }
+
+ private:
+  TILEWISE_DEVICE auto& own() const { return this->staged[group_].warps[warp_]; }
+
+  const int group_;
+  const int warp_;
+};
+
+template <KeyTileSpec kSpec>
+class Sender : QueryPieces<kSpec> {
+ public:
+  using Pieces = QueryPieces<kSpec>;
+
+  TILEWISE_DEVICE Sender(const Pieces& pieces, const TensorMap& grad_q)
+      : Pieces(pieces), grad_q_(grad_q) {}
+
+  TILEWISE_DEVICE void send_from(int first_step) {
+    for (this->step = first_step;; this->step += Pieces::kSenders) {
+      auto& order = this->order();
+      order.admitted[0].doze(this->parity());
+      const Turn turn = order.turn;
+      int* const turns = order.turns;
+      if (turn.rank == Pieces::kNoMore) return;
+      if (!turn.last && !turn.first()) ptx::wait_until_equal(turns, turn.rank);
+#pragma unroll 1
+      for (int group = 0; group < Pieces::kCount; ++group) {
+        order.delivered[group].doze(this->parity());
+        ptx::publish_shared_to_async();
+        turn.last ? store_result(group) : add_share(group, turn);
+        ptx::wait_until_stores_read();
+        this->signals.sent[group].arrive();
       }
-      ptx::publish_shared_to_async();
-      ptx::order_global_with_async();
-      if (turn.first()) {
-        ptx::store_bytes(sum, &staged, sizeof(staged));
-      } else {
-        ptx::add_floats(reinterpret_cast<float*>(sum), &staged, sizeof(staged));
-      }
-      if (group == 1) first_landed.doze(landed_parity);
-      landed_parity ^= 1;
-      ptx::wait_until_stores_read();
-      slot.sent.arrive();
+      if (turn.last) continue;
       ptx::wait_until_stores_land();
-      if (group == 0) {
-        first_landed.arrive();
-      } else {
-        ptx::store_release(turns, turn.rank + 1);
-      }
+      ptx::store_release(turns, turn.rank + 1);
     }
   }
 
  private:
-  TILEWISE_DEVICE auto& own(int warp) const {
-    return reinterpret_cast<StoredFragment<kColumns>&>(staged.warps[warp]);
+  TILEWISE_DEVICE void add_share(int group, Turn turn) const {
+    const auto& piece = this->staged[group];
+    auto* const sum = this->order().sums + group;
+    ptx::order_global_with_async();
+    if (turn.first()) {
+      ptx::store_bytes(sum, &piece, sizeof(piece));
+    } else {
+      ptx::add_floats(reinterpret_cast<float*>(sum), &piece, sizeof(piece));
+    }
   }
+
+  TILEWISE_DEVICE void store_result(int group) const {
+    BoxOrigin origin = this->order().origin;
+    origin.row += Pieces::row_panel(group) * kSlabRows;
+    for (const auto& part : this->staged[group].warps) {
+      ptx::store_box(part.result, grad_q_, Pieces::column_panel(group) * kPanelColumns, origin);
+      origin.row += kWarpRows;
+    }
+  }
+
+  const TensorMap& grad_q_;
 };
 
-// One thread admits both warpgroups' pieces.
 template <KeyTileSpec kSpec>
-class Admission {
+class Admission : QueryPieces<kSpec> {
  public:
-  using Piece = QueryPiece<kSpec>;
-  using Slot = typename Piece::Slot;
-  using Staged = typename Piece::Staged;
+  using Pieces = QueryPieces<kSpec>;
+  using Staged = typename Pieces::Staged;
 
-  TILEWISE_DEVICE Admission(const BackwardParameters& parameters, Slot* slots, Staged* staged)
-      : p_(parameters), slots_(slots), staged_(staged) {}
+  TILEWISE_DEVICE Admission(const Pieces& pieces, const BackwardParameters& parameters)
+      : Pieces(pieces), p_(parameters) {}
 
   TILEWISE_DEVICE void admit_tile(const KeyTile& tile) {
     const i64 first_row = statistics_row(p_, tile);
-    const QuerySumPlaces& places = p_.query_sum_places;
     const u32 first_sum = first_query_sum<kSpec>(p_, tile, first_row);
 #pragma unroll 1
     for (Steps step = steps_of<kSpec>(tile); !step.done(); step.advance()) {
       const int head = tile.head(step);
       const int query = block_of<kSpec>(tile, step).begin;
       const u64 row = first_row + head * p_.statistics.rows_per_head + query;
-      const u64 sum = head * places.blocks_per_head + first_sum + query / kSpec.block_queries;
-      admit_step(tile, head, query, row / kWarpRows, sum);
-      parity_ ^= 1;
+      admit_step(tile, head, query, row / kWarpRows, query_sum<kSpec>(p_, first_sum, head, query));
     }
   }
 
   TILEWISE_DEVICE void admit_no_more() {
-    for (int group = 0; group < kSpec.kWarpgroups; ++group) {
-      free_slot(group).turn.rank = Piece::kNoMore;
-      slots_[group].admitted.arrive();
+    unrolled<Pieces::kCount>([&](int group) { wait_until_sent(group); });
+    for (auto& order : this->signals.orders) {
+      order.turn.rank = Pieces::kNoMore;
+      order.admitted[0].arrive();
     }
   }
 
  private:
+  // The order's last readers have finished: their pieces were sent before the step before was
+  // admitted.
   TILEWISE_DEVICE void admit_step(const KeyTile& tile, int head, int query, u32 record, u32 block) {
+    auto& order = this->order();
     Turn turn = query_turn<kSpec>(p_, tile, query);
-    const int chain = p_.split.query_chains.join(turn);
-    int* const turns = p_.query_sums.turns + p_.split.query_chains.place(record, chain);
-    Staged* const sums = reinterpret_cast<Staged*>(p_.query_sums.sums) +
-                         p_.split.query_chains.place(block, chain) * kSpec.kWarpgroups;
-    if (turn.last && !turn.first()) ptx::wait_until_equal(turns, turn.rank);
-#pragma unroll 1
-    for (int group = 0; group < kSpec.kWarpgroups; ++group) {
-      Slot& slot = free_slot(group);
-      slot.sum = sums + group;
-      slot.turns = turns;
-      slot.turn = turn;
-      if (turn.last) slot.destination = destination(tile, head, query, group);
-      if (turn.last && !turn.first()) {
-        ptx::order_global_with_async();
-        slot.admitted.arrive_expecting(sizeof(Staged));
-        ptx::load_bytes(&staged_[group], slot.sum, sizeof(Staged), slot.admitted);
-      } else {
-        slot.admitted.arrive();
-      }
+    const Chains chains = p_.split.query_chains;
+    const int chain = chains.join(turn);
+    order.turn = turn;
+    order.turns = p_.query_sums.turns + chains.place(record, chain);
+    order.sums =
+        reinterpret_cast<Staged*>(p_.query_sums.sums) + chains.place(block, chain) * Pieces::kCount;
+    if (turn.last)
+      order.origin = p_.grad_q_map.origin(tile.sequence.index, tile.sequence.queries, head, query);
+    const bool fetches = turn.last && !turn.first();
+    if (fetches) {
+      ptx::wait_until_equal(order.turns, turn.rank);
+      ptx::order_global_with_async();
     }
-    if (!turn.last && !turn.first()) ptx::wait_until_equal(turns, turn.rank);
-    for (int group = 0; group < kSpec.kWarpgroups; ++group) slots_[group].delivered.arrive();
+#pragma unroll 1
+    for (int group = 0; group < Pieces::kCount; ++group) {
+      wait_until_sent(group);
+      ptx::Barrier& admitted = order.admitted[group];
+      admitted.arrive_expecting(fetches ? sizeof(Staged) : 0);
+      if (fetches)
+        ptx::load_bytes(&this->staged[group], order.sums + group, sizeof(Staged), admitted);
+    }
+    ++this->step;
   }
 
-  TILEWISE_DEVICE Slot& free_slot(int group) {
-    slots_[group].sent.doze(parity_ ^ 1);
-    return slots_[group];
-  }
-
-  TILEWISE_DEVICE Destination destination(const KeyTile& tile, int head, int query,
-                                          int group) const {
-    return Destination::of(p_.grad_q, tile.sequence.index, tile.sequence.queries, head,
-                           query + Piece::row_panel(group) * kSlabRows,
-                           Piece::column_panel(group) * kPanelColumns);
+  TILEWISE_DEVICE void wait_until_sent(int group) const {
+    this->signals.sent[group].doze(this->step % 2 ^ 1);
   }
 
   const BackwardParameters& p_;
-  Slot* slots_;
-  Staged* staged_;
-  u32 parity_ = 0;
 };
 
 }  // namespace tilewise::hopper

@@ -3,9 +3,9 @@
 
 #include "kernels/common/bias_tile.cuh"
 #include "kernels/common/tickets.cuh"
+#include "kernels/hopper/mapped_rows.cuh"
 #include "kernels/hopper/pages.cuh"
 #include "kernels/hopper/roles.cuh"
-#include "kernels/hopper/source.cuh"
 #include "rules/query_tile.h"
 
 namespace tilewise::hopper {
@@ -167,7 +167,7 @@ class QueryTileProducer {
     [[maybe_unused]] auto biases = shared_.biases(0);
     follow(shared_.work(), [&](const Work& tile) {
       const auto blocks = uniform_blocks<kSpec>(tile, 0);
-      const Source first(tensor, tile.sequence.entry, tile.sequence.keys, tile.key_head, 0);
+      const MappedRows first(tensor, tile.sequence.entry, tile.sequence.keys, tile.key_head, 0);
       PagedSource pages(p_, tensor, tile.sequence, tile.key_head);
       if constexpr (kSpec.paged) pages.start(blocks);
       DropoutTickets tickets;
@@ -204,12 +204,13 @@ class QueryTileProducer {
 #pragma unroll 1
     for (int group = 0; group < kSpec.warpgroups; ++group) {
       const auto pipe = shared_.biases(group).at(position);
-      const Source source(p_.bias, tile.sequence.index, tile.sequence.queries,
-                          tile.slabs[group].head, tile.slabs[group].first_row);
+      const MappedRows source(p_.bias, tile.sequence.index, tile.sequence.queries,
+                              tile.slabs[group].head, tile.slabs[group].first_row);
       auto& slot = pipe.wait_until_empty();
       if (ptx::elected()) {
-        pipe.full().arrive_expecting(sizeof(slot));
-        source.load(slot, pipe.full(), ptx::Keep::kNormally, 0, block.begin);
+        const bool idle = tile.is_idle(group);
+        pipe.full().arrive_expecting(idle ? 0 : sizeof(slot));
+        if (!idle) source.load(slot, pipe.full(), ptx::Keep::kNormally, 0, block.begin);
       }
     }
     position.advance();
@@ -233,11 +234,11 @@ class QueryTileProducer {
         const QuerySlab& slab = tile.slabs[group];
         auto& slot = pipe.wait_until_empty();
         // Rows out of bounds take as long to load as any.
-        const bool idle = slab.first_row >= tile.sequence.queries.length;
+        const bool idle = tile.is_idle(group);
         pipe.full().arrive_expecting(idle ? 0 : sizeof(slot));
         slot.for_each_tile(p_, [&](auto& to, const MappedTensor& tensor) {
           if (idle) return;
-          Source(tensor, tile.sequence.index, tile.sequence.queries, slab.head, slab.first_row)
+          MappedRows(tensor, tile.sequence.index, tile.sequence.queries, slab.head, slab.first_row)
               .load(to, pipe.full(), ptx::Keep::kBriefly);
         });
         if (first) shared_.first_queries_sent.arrive();

@@ -35,6 +35,8 @@ class Consumer {
     return warp_any(ptx::named_any<kWarpgroupThreads>(kVotes + group, vote));
   }
 
+  TILEWISE_DEVICE void meet() const { ptx::named_wait<kWarpgroups * kWarpgroupThreads>(kMeeting); }
+
   // Within the warpgroup's slab.
   TILEWISE_DEVICE int first_row() const { return warp * kWarpRows; }
 
@@ -44,6 +46,7 @@ class Consumer {
  private:
   static constexpr int kTurns = 1;
   static constexpr int kVotes = kTurns + kWarpgroups;
+  static constexpr int kMeeting = kVotes + kWarpgroups;
 };
 
 // How a kernel follows the one before it in the stream.

@@ -26,6 +26,17 @@ TILEWISE_DEVICE void load_box(void* to, const TensorMap& map, int column, const 
       : "memory");
 }
 
+// What lies out of bounds is dropped.
+TILEWISE_DEVICE void store_box(const void* from, const TensorMap& map, int column,
+                               const BoxOrigin& at) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint "
+      "[%1, {%2, %3, %4, %5, %6}], [%0], %7;" ::"r"(shared_address(from)),
+      "l"(&map), "r"(column), "r"(at.row), "r"(at.head), "r"(at.low), "r"(at.high),
+      "l"(static_cast<u64>(Keep::kBriefly))
+      : "memory");
+}
+
 TILEWISE_DEVICE void load_bytes(void* to, const void* from, u32 bytes, Barrier& done) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
@@ -47,7 +58,7 @@ TILEWISE_DEVICE void add_floats(float* to, const void* from, u32 bytes) {
       : "memory");
 }
 
-// Until this thread's store_bytes and add_floats have read their source.
+// Until this thread's stores and add_floats have read their source.
 TILEWISE_DEVICE void wait_until_stores_read() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }

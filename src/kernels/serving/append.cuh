@@ -105,7 +105,7 @@ TILEWISE_DEVICE void move_chunk(const AppendParameters& p, int which, i64 index)
   const int head = source.row_chunks.quotient(within);
   const Layout& rows = source.layout;
   const int sequence = rows.packed()
-                           ? last_where(p.batch, [&](int i) { return rows.offsets[i] <= row; })
+                           ? BinarySearch{}(p.batch, [&](int i) { return rows.offsets[i] <= row; })
                            : static_cast<int>(row / rows.tokens);
   const int token = static_cast<int>(rows.packed() ? row : row - i64{sequence} * rows.tokens);
   const Extent extent = rows.extent(sequence);

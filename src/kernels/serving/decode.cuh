@@ -24,12 +24,13 @@ class Decode {
         descales_ = {descale(p_.q_descale, piece()) * descale(p_.k_descale, piece()),
                      descale(p_.qv_descale, piece()), descale(p_.v_descale, piece())};
       }
-      const Part part = part_of(piece());
+      const Part part = kSpec.few_keys ? Part{} : part_of(piece());
       if (thread() < rows())
         shared_.output_rows[listed_.stage()][thread()] = OutputRow::of(p_, piece(), thread());
       if (part.index > 0) reserve_handover();
       attend();
       finish(part);
+      if constexpr (kSpec.few_keys) return;
       blocks_.release();
       queries_.release();
     }
@@ -192,7 +193,7 @@ class Decode {
 };
 
 template <DecodeSpec kSpec>
-__global__ void __launch_bounds__(kSpec.threads(), 1)
+__global__ void __launch_bounds__(kSpec.threads(), kSpec.resident_blocks())
     decode(const __grid_constant__ DecodeParameters p) {
   static_assert(sizeof(DecodeShared<kSpec>) <= kSpec.needed_bytes());
   extern __shared__ __align__(1024) unsigned char memory[];

@@ -82,9 +82,13 @@ TILEWISE_DEVICE void load_share(const DecodeParameters& p, DecodeShared<kSpec>& 
     }
   };
 
-  plan_share(
-      p, shared.finder, shared.guess, [&](const Piece& piece) { gather.prefetch(piece); }, load);
-  announce({});
+  if constexpr (kSpec.few_keys) {
+    load(find_whole_piece<kSpec>(p));
+  } else {
+    plan_share(
+        p, shared.finder, shared.guess, [&](const Piece& piece) { gather.prefetch(piece); }, load);
+    announce({});
+  }
   ptx::wait_for_copies();
 }
 

@@ -14,9 +14,10 @@ struct DecodeSpec {
   bool float8 = false;
   bool qv = false;
   bool paged = false;
-  bool aligned = true;  // All rows are whole chunks of 16 bytes.
-  bool plain = false;   // See known().
-  bool latent = false;  // For latent.cuh, whose warpgroups split the work in their own way.
+  bool aligned = true;    // All rows are whole chunks of 16 bytes.
+  bool plain = false;     // See known().
+  bool latent = false;    // For latent.cuh, whose warpgroups split the work in their own way.
+  bool few_keys = false;  // A thread block then takes one unit, and all of it.
   int row_warps = 1;
   int block_keys = 64;
   int stages = 3;
@@ -33,7 +34,6 @@ struct DecodeSpec {
 
   // A cached row's width, in 16-bit columns.
   constexpr int stored(int columns) const { return float8 ? columns / 2 : columns; }
-  static constexpr int row_bytes(int columns) { return panels(columns) * kPanelColumns * 2; }
   constexpr int key_bytes() const {
     return row_bytes(stored(variant.head_dim)) + row_bytes(stored(variant.value_dim));
   }
@@ -51,8 +51,13 @@ struct DecodeSpec {
         kSlabRows * row_bytes(kPanelColumns + kLatentKeptColumns + stages * block_keys);
     return stages * block_keys * key_bytes() + held_bytes + record_bytes();
   }
-  // Over half, since two thread blocks on one multiprocessor would both end late.
-  constexpr int shared_bytes(int limit) const { return greater(needed_bytes(), limit / 2 + 2048); }
+  // Over half, since two shares on one multiprocessor would both end late.
+  constexpr int shared_bytes(int limit) const {
+    return greater(needed_bytes(), few_keys ? 0 : limit / 2 + 2048);
+  }
+  constexpr int resident_blocks() const {
+    return !few_keys ? 1 : variant.value_dim <= 64 ? 3 : variant.value_dim <= 128 ? 2 : 1;
+  }
 
   bool operator==(const DecodeSpec&) const = default;
 };

@@ -115,7 +115,22 @@ class GuessedLengths {
 
 template <DecodeSpec kSpec>
 constexpr bool guesses(const ShareRule& rule) {
-  return kSpec.plain && rule.batch <= GuessedLengths::kMost && !rule.pool_each;
+  return kSpec.plain && !kSpec.few_keys && rule.batch <= GuessedLengths::kMost && !rule.pool_each;
+}
+
+// For DecodeSpec::few_keys, which needs no plan.
+template <DecodeSpec kSpec>
+TILEWISE_DEVICE Piece find_whole_piece(const DecodeParameters& p) {
+  const ShareRule rule = known<kSpec>(p.rule);
+  const int sequence = rule.width.quotient(blockIdx.x);
+  const int unit = rule.width.remainder(blockIdx.x);
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+  const bool faulty = is_set(p.faulty);
+  const LayoutFault bad = rule.keys.size_fault(sequence);
+  if (bad && !faulty && unit == 0 && threadIdx.x == 0) [[unlikely]]
+    report_once(*p.report, bad, sequence, /*of_keys=*/true);
+  return rule.whole_piece<kSpec.tile_rows(), kSpec.block_keys>(sequence, unit, faulty || bad);
 }
 
 // Calls `visit(piece)` for each of the block's pieces, once the kernel before has ended.

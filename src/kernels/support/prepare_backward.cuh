@@ -114,10 +114,10 @@ TILEWISE_DEVICE void prepare_keys(const PrepareParameters& p, int head, i64 padd
   const int tile_keys = p.key_places.rows.block;
   if (p.key_turns != nullptr) {
     const i64 first = (head * p.key_places.rows_per_head + padded_row) / kWarpRows;
+    const auto turn = [&](u64 place) { return KeySumPlaces::turn(p.key_chains.place(place, 0)); };
 #pragma unroll 1
-    for (int i = ptx::lane(); i < 2 * p.key_chains.place(tile_keys / kWarpRows, 0);
-         i += kWarpThreads)
-      p.key_turns[2 * p.key_chains.place(first, 0) + i] = 0;
+    for (int i = ptx::lane(); i < turn(tile_keys / kWarpRows); i += kWarpThreads)
+      p.key_turns[turn(first) + i] = 0;
   }
   const TracedRow found = TracedRow::at(p, padded_row, /*of_keys=*/true);
   if (!found.used) return;

@@ -121,7 +121,6 @@ TILEWISE_DEVICE void fill_row(const RaggedSide& side, int batch, int token) {
 TILEWISE_DEVICE void fill_padding(const RaggedSide& side, int batch, bool faulty, int warp,
                                   int warps) {
   const Layout& layout = side.layout;
-  if (!faulty && layout.uses_every_row(batch)) return;
   const i64 rows = i64{layout.tokens} * (layout.packed() ? 1 : batch);
   for (i64 start = warp; start < rows; start += i64{warps} * kWarpThreads) {
     const i64 row = start + i64{ptx::lane()} * warps;
@@ -136,24 +135,27 @@ TILEWISE_DEVICE void fill_padding(const RaggedSide& side, int batch, bool faulty
   }
 }
 
-// Blocks take the sides in turn. A side's first block lists, its second reports, and the rest fill.
+// Blocks take the sides in turn. Each holds up a block of the next kernel, so it ends when it can.
 __global__ void __launch_bounds__(kRaggedThreads, 1)
     prepare_ragged(const __grid_constant__ RaggedParameters p) {
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
   const int more_sides = p.side_count - 1;  // 0 or 1.
   const RaggedSide& side = p.sides[blockIdx.x & more_sides];
-  const int filler = static_cast<int>(blockIdx.x >> more_sides) - 2;
-  if (filler == -2) {
+  const int role = blockIdx.x >> more_sides;
+  if (role == p.kLister) {
     if (side.table != nullptr) list_sequences(p, side);
     return;
   }
-  const bool faulty = check_layouts(p, /*report=*/blockIdx.x == p.side_count);
-  // The fillers do not know of a bad page.
-  if (filler < 0 && !(faulty && p.sides[1].layout.paged())) return;
+  // The checker clears the outputs of a faulty batch. The fillers see to the padding of any other.
+  const bool checker = role == p.kChecker;
+  if (!checker && side.layout.uses_every_row(p.batch)) return;
+  const bool faulty = check_layouts(p, /*report=*/checker && (blockIdx.x & more_sides) == 0);
+  if (faulty != checker) return;
   constexpr int kWarps = kRaggedThreads / kWarpThreads;
-  const int fillers = filler < 0 ? 1 : (gridDim.x >> more_sides) - 2;
-  fill_padding(side, p.batch, faulty, greater(filler, 0) * kWarps + threadIdx.x / kWarpThreads,
+  const int filler = checker ? 0 : role - p.kFirstFiller;
+  const int fillers = checker ? 1 : (gridDim.x >> more_sides) - p.kFirstFiller;
+  fill_padding(side, p.batch, faulty, filler * kWarps + threadIdx.x / kWarpThreads,
                fillers * kWarps);
 }
 

@@ -44,7 +44,7 @@ struct ChainedRows {
   }
 };
 
-// A block of dQ is two pieces, side by side or else one above the other: see QueryPiece.
+// A block of dQ is two pieces, side by side or else one above the other: see hopper::QueryPieces.
 template <DType kType>
 TILEWISE_DEVICE void add_up_queries(const ChainParameters& p, i64 row) {
   const TracedRow found = TracedRow::at(p, row % p.statistics.rows_per_head, /*of_keys=*/false);
@@ -66,16 +66,18 @@ TILEWISE_DEVICE void add_up_queries(const ChainParameters& p, i64 row) {
 }
 
 template <DType kType>
-TILEWISE_DEVICE void add_up_keys(const ChainParameters& p, i64 row, bool of_values) {
+TILEWISE_DEVICE void add_up_keys(const ChainParameters& p, i64 row, Gradient gradient) {
+  const bool of_values = gradient == Gradient::kValues;
   const TracedRow found = TracedRow::at(p, row % p.key_places.rows_per_head, /*of_keys=*/true);
   if (!found.used) return;
   const int head = static_cast<int>(row / p.key_places.rows_per_head);
   const u64 place = p.key_chains.place(row / kWarpRows, 0);
-  const int floats = kWarpRows * (p.key_columns + p.value_columns);
-  const ChainedRows rows{p.key_sums + place * floats + (of_values ? kWarpRows * p.key_columns : 0),
-                         floats, of_values ? p.value_columns : p.key_columns,
-                         ChainedRows::used(p.key_turns + 2 * place + of_values, 2, p.key_chains)};
-  rows.add_up<kType>(of_values ? p.scores.keep_scale : p.scale,
+  const KeySumPlaces& places = p.key_sum_places;
+  const ChainedRows rows{
+      p.key_sums + places.sum(place, gradient), places.floats(),
+      of_values ? places.value_columns : places.key_columns,
+      ChainedRows::used(p.key_turns + places.turn(place, gradient), places.turn(1), p.key_chains)};
+  rows.add_up<kType>(scale_of(gradient, p),
                      Destination::of(of_values ? p.grad_v : p.grad_k, found.sequence.index,
                                      found.sequence.keys, head, found.row));
 }
@@ -89,7 +91,8 @@ __global__ void __launch_bounds__(ChainParameters::kWarps* kWarpThreads, 2)
   if (const i64 rest = blockIdx.x - p.query_blocks(); rest < 0) {
     add_up_queries<kType>(p, i64{blockIdx.x} * kWarpRows);
   } else {
-    add_up_keys<kType>(p, rest / 2 * kWarpRows, /*of_values=*/rest % 2 == 1);
+    add_up_keys<kType>(p, rest / 2 * kWarpRows,
+                       rest % 2 == 0 ? Gradient::kKeys : Gradient::kValues);
   }
 }
 

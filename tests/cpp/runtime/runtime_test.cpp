@@ -161,12 +161,10 @@ TEST_F(Runtime, LaunchesWithOnlyTheAttributesAskedFor) {
   const auto& attributes = fake_driver().launch_attributes;
   EXPECT_TRUE(attributes.empty());
 
-  launch(nullptr, {.blocks = 4, .cluster = 2, .overlaps_previous = true}, &parameters, stream);
-  ASSERT_EQ(attributes.size(), 2);
-  EXPECT_EQ(attributes[0].id, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
-  EXPECT_EQ(attributes[0].value.clusterDim.x, 2);
-  EXPECT_EQ(attributes[1].id, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
-  EXPECT_EQ(attributes[1].value.programmaticStreamSerializationAllowed, 1);
+  launch(nullptr, {.blocks = 4, .overlaps_previous = true}, &parameters, stream);
+  ASSERT_EQ(attributes.size(), 1);
+  EXPECT_EQ(attributes[0].id, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+  EXPECT_EQ(attributes[0].value.programmaticStreamSerializationAllowed, 1);
 
   fake_driver().launch_status = CUDA_ERROR_INVALID_VALUE;
   EXPECT_THAT([&] { launch(nullptr, {.blocks = 7}, &parameters, stream); },

@@ -1,4 +1,4 @@
-// Loading tiles with the copy engine (TMA).
+// Loading and storing tiles with the copy engine (TMA).
 #pragma once
 
 #include "kernels/common/pipe.cuh"
@@ -7,16 +7,17 @@
 namespace tilewise::hopper {
 
 // Rows of one head of one sequence.
-struct Source {
+struct MappedRows {
   const TensorMap& map;
   BoxOrigin origin;
 
-  TILEWISE_DEVICE Source(const MappedTensor& tensor, int entry, Extent extent, int head, int row)
+  TILEWISE_DEVICE MappedRows(const MappedTensor& tensor, int entry, Extent extent, int head,
+                             int row)
       : map(tensor.map), origin(tensor.origin(entry, extent, head, row)) {}
 
-  TILEWISE_DEVICE Source(const TensorMap& map, BoxOrigin origin) : map(map), origin(origin) {}
+  TILEWISE_DEVICE MappedRows(const TensorMap& map, BoxOrigin origin) : map(map), origin(origin) {}
 
-  TILEWISE_DEVICE Source from_row(int row) const {
+  TILEWISE_DEVICE MappedRows from_row(int row) const {
     return {map, {origin.row + row, origin.head, origin.low, origin.high}};
   }
 
@@ -27,6 +28,13 @@ struct Source {
       ptx::load_box(&tile.rows[panel][first_row], map, first_column + panel * kPanelColumns, origin,
                     done, keep);
     });
+  }
+
+  template <int kRows, int kColumns>
+  TILEWISE_DEVICE void store(const Tile<kRows, kColumns>& tile) const {
+#pragma unroll 1
+    for (int panel = 0; panel < panels(kColumns); ++panel)
+      ptx::store_box(tile.rows[panel], map, panel * kPanelColumns, origin);
   }
 
   // Into the pipe's next free slot.
