@@ -30,8 +30,7 @@ Array read_array(const Library& library, nb::handle object, const char* name) {
 // Takes the items of a tuple in order. The names are the user's, for error messages.
 class Arguments::Reader {
  public:
-  Reader(const Arguments& arguments, nb::tuple items)
-      : arguments_(arguments), items_(std::move(items)) {}
+  Reader(const Arguments& arguments, Items items) : arguments_(arguments), items_(items) {}
 
   bool has_more() const { return position_ < items_.size(); }
 
@@ -40,8 +39,16 @@ class Arguments::Reader {
     return items_[position_++];
   }
 
-  Tensor tensor(const char* name) { return arguments_.optional(next(), name); }
-  Tensor rows(const char* name) { return arguments_.tokens_first(tensor(name)); }
+  // Each leaves the tensor absent for None.
+  void tensor(Tensor& tensor, const char* name) {
+    if (const nb::handle item = next(); !item.is_none())
+      tensor = arguments_.library_.view(item, name);
+  }
+  void rows(Tensor& rows, const char* name) {
+    tensor(rows, name);
+    if (rows) rows = arguments_.tokens_first(rows);
+  }
+
   bool flag() { return is_truthy(next()); }
 
   template <class Number>
@@ -82,12 +89,11 @@ class Arguments::Reader {
 
  private:
   const Arguments& arguments_;
-  nb::tuple items_;
+  Items items_;
   std::size_t position_ = 0;
 };
 
-Arguments::Arguments(const Library& library, const nb::tuple& tensors, const nb::tuple& settings,
-                     nb::handle cache)
+Arguments::Arguments(const Library& library, Items tensors, Items settings, Items cache)
     : q(read_array(library, tensors[0], "q")),
       k(read_array(library, tensors[1], "k")),
       v(read_array(library, tensors[2], "v")),
@@ -98,7 +104,7 @@ Arguments::Arguments(const Library& library, const nb::tuple& tensors, const nb:
   inputs.q = tokens_first(q.tensor);
   inputs.k = tokens_first(k.tensor);
   inputs.v = tokens_first(v.tensor);
-  if (!cache.is_none()) read_cache({*this, nb::cast<nb::tuple>(cache)});
+  if (!cache.empty()) read_cache({*this, cache});
   if (q.tensor.dtype == DType::kFloat32 && q.tensor.device.kind == Device::Kind::kCuda &&
       options.precision == Precision::kFull && library.allows_tf32()) {
     options.precision = Precision::kTf32;
@@ -122,52 +128,54 @@ void Arguments::read_options(Reader& reader) {
   options.key_splits = reader.number<int>("key_splits");
   options.batch_invariant = reader.flag();
   if (reader.choice("precision", "full", "8bit")) options.precision = Precision::kEightBit;
-  options.sinks = reader.tensor("sinks");
-  options.alibi_slopes = reader.tensor("alibi_slopes");
-  options.dropout.state = read_seed(reader.next());
-  options.queries.offsets = reader.tensor("cu_seqlens_q");
-  options.keys.offsets = reader.tensor("cu_seqlens_k");
-  options.queries.lengths = reader.tensor("seqused_q");
-  options.keys.lengths = reader.tensor("seqused_k");
+  reader.tensor(options.sinks, "sinks");
+  reader.tensor(options.alibi_slopes, "alibi_slopes");
+  if (const nb::handle seed = reader.next(); !seed.is_none())
+    options.dropout.state = read_seed(seed);
+  reader.tensor(options.queries.offsets, "cu_seqlens_q");
+  reader.tensor(options.keys.offsets, "cu_seqlens_k");
+  reader.tensor(options.queries.lengths, "seqused_q");
+  reader.tensor(options.keys.lengths, "seqused_k");
 }
 
 void Arguments::read_masks(Reader& reader) {
   BlockMask& blocks = options.block_mask;
   blocks.block_queries = reader.number<std::int64_t>("block_size");
   blocks.block_keys = reader.number<std::int64_t>("block_size");
-  options.mask = reader.tensor("mask");
-  options.bias = reader.tensor("bias");
-  blocks.grid = reader.tensor("block_mask");
-  blocks.partial = {reader.tensor("kv_num_blocks"), reader.tensor("kv_indices")};
-  blocks.full = {reader.tensor("full_kv_num_blocks"), reader.tensor("full_kv_indices")};
+  reader.tensor(options.mask, "mask");
+  reader.tensor(options.bias, "bias");
+  reader.tensor(blocks.grid, "block_mask");
+  reader.tensor(blocks.partial.counts, "kv_num_blocks");
+  reader.tensor(blocks.partial.indices, "kv_indices");
+  reader.tensor(blocks.full.counts, "full_kv_num_blocks");
+  reader.tensor(blocks.full.indices, "full_kv_indices");
   options.functions = reader.functions();
   captured_reals_ = reader.numbers<double>("a captured real");
   captured_integers_ = reader.numbers<int>("a captured integer");
-  while (reader.has_more()) captured_tensors_.push_back(reader.tensor("a captured tensor"));
+  while (reader.has_more()) reader.tensor(captured_tensors_.emplace_back(), "a captured tensor");
   options.captured = {captured_tensors_, captured_reals_, captured_integers_};
 }
 
 void Arguments::read_cache(Reader reader) {
-  options.cache.page_table = reader.tensor("page_table");
-  options.append.k = reader.rows("new_k");
-  options.append.v = reader.rows("new_v");
-  options.append.offsets = reader.tensor("cu_seqlens_new");
-  options.cache.entries = reader.tensor("cache_index");
-  options.cache.left_padding = reader.tensor("left_padding");
-  options.rotary.cos = reader.tensor("rotary_cos");
-  options.rotary.sin = reader.tensor("rotary_sin");
-  options.rotary.positions = reader.tensor("rotary_positions");
+  reader.tensor(options.cache.page_table, "page_table");
+  reader.rows(options.append.k, "new_k");
+  reader.rows(options.append.v, "new_v");
+  reader.tensor(options.append.offsets, "cu_seqlens_new");
+  reader.tensor(options.cache.entries, "cache_index");
+  reader.tensor(options.cache.left_padding, "left_padding");
+  reader.tensor(options.rotary.cos, "rotary_cos");
+  reader.tensor(options.rotary.sin, "rotary_sin");
+  reader.tensor(options.rotary.positions, "rotary_positions");
   options.rotary.interleaved = reader.flag();
   options.rotary.queries_advance = reader.flag();
-  inputs.qv = reader.rows("qv");
-  options.cache.k_descale = reader.tensor("k_descale");
-  options.cache.v_descale = reader.tensor("v_descale");
-  options.cache.q_descale = reader.tensor("q_descale");
+  reader.rows(inputs.qv, "qv");
+  reader.tensor(options.cache.k_descale, "k_descale");
+  reader.tensor(options.cache.v_descale, "v_descale");
+  reader.tensor(options.cache.q_descale, "q_descale");
 }
 
-// None, a pair of integers, one that stands for both, or an array.
+// A pair of integers, one that stands for both, or an array.
 Tensor Arguments::read_seed(nb::handle seed) {
-  if (seed.is_none()) return {};
   const bool is_pair = nb::isinstance<nb::tuple>(seed) && nb::len(seed) == 2;
   if (!is_pair && nb::hasattr(seed, "__dlpack__")) return library_.view(seed, "dropout_seed");
   if (!is_pair && PyIndex_Check(seed.ptr()) == 0)

@@ -15,8 +15,11 @@ namespace tilewise::python {
 
 // A call's settings are one tuple: the fields of tilewise._options.Options, and then, if it has
 // masks, those of Masks with the captured tensors last. These are some of their places.
+constexpr std::size_t kScale = 0;
+constexpr std::size_t kSoftcap = 4;
 constexpr std::size_t kDropoutRate = 5;
 constexpr std::size_t kSinks = 16;
+constexpr std::size_t kAlibiSlopes = 17;
 constexpr std::size_t kDropoutSeed = 18;
 constexpr std::size_t kFirstMask = 23;
 constexpr std::size_t kBias = 26;
@@ -26,16 +29,13 @@ inline bool is_truthy(nb::handle item) { return static_cast<bool>(nb::bool_(item
 
 class Arguments {
  public:
-  // `tensors` begins with q, k and v. `cache` is a tilewise._options.Cache, or None.
-  Arguments(const Library& library, const nb::tuple& tensors, const nb::tuple& settings,
-            nb::handle cache);
+  // `tensors` begins with q, k and v. `cache` has the fields of tilewise._options.Cache, or none.
+  Arguments(const Library& library, Items tensors, Items settings, Items cache = {});
   Arguments(const Arguments&) = delete;
   Arguments& operator=(const Arguments&) = delete;
 
-  // The view of an array that has a row for each token and head, with tokens before heads.
-  Tensor rows(nb::handle array, const char* name) const {
-    return tokens_first(library_.view(array, name));
-  }
+  // For a tensor that has a row for each token and head.
+  Tensor tokens_first(Tensor tensor) const;
 
   // Absent if the array is None.
   Tensor optional(nb::handle array, const char* name) const {
@@ -54,7 +54,6 @@ class Arguments {
   void read_masks(Reader& reader);
   void read_cache(Reader reader);
   Tensor read_seed(nb::handle seed);
-  Tensor tokens_first(Tensor tensor) const;
 
   const Library& library_;
   std::array<std::int64_t, 2> seed_{};

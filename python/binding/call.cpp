@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "api/run.h"
@@ -26,21 +27,16 @@ void validate(const Arguments& arguments, const auto& read) try {
 // The workspace is given back as soon as the work is queued, which is safe because its allocator
 // reuses memory in stream order.
 void run_beside(const Library& library, const Array& input, const auto& problem) {
-  Resources resources{.workspace_bytes = workspace_bytes(problem)};
-  nb::object workspace;
-  if (resources.workspace_bytes > 0) {
-    const std::array words{static_cast<std::int64_t>((resources.workspace_bytes + 3) / 4)};
-    workspace = library.empty(input, words, DType::kInt32);
-    resources.workspace = library.view(workspace, "workspace").data;
-  }
-  if (problem.device.kind == Device::Kind::kCuda)
-    resources.stream = library.current_stream(problem.device);
+  const bool on_gpu = problem.device.kind == Device::Kind::kCuda;
+  void* const stream = on_gpu ? library.current_stream(problem.device) : nullptr;
+  const std::size_t bytes = workspace_bytes(problem);
+  const Scratch workspace = bytes > 0 ? library.scratch(input, bytes, stream) : Scratch{};
   const nb::gil_scoped_release unlocked;  // A GPU call may have to compile.
-  run(problem, resources);
+  run(problem, {stream, workspace.data, bytes});
 }
 
 // With heads first it follows q's strides, as that of PyTorch's own attention does.
-nb::object new_output(const Library& library, const Arguments& arguments, const Problem& problem) {
+NewArray new_output(const Library& library, const Arguments& arguments, const Problem& problem) {
   const Tensor& q = arguments.q.tensor;
   const bool is_like_q = problem.dtype == q.dtype && problem.value_dim == problem.head_dim;
   if (is_like_q && arguments.heads_first && q.strides[q.rank - 1] == 1)
@@ -50,8 +46,8 @@ nb::object new_output(const Library& library, const Arguments& arguments, const 
   return library.empty(arguments.q, Shape(shape).first(q.rank), problem.dtype);
 }
 
-nb::object new_statistic(const Library& library, const Arguments& arguments, const Problem& problem,
-                         bool stacked = false) {
+NewArray new_statistic(const Library& library, const Arguments& arguments, const Problem& problem,
+                       bool stacked = false) {
   const bool packed = problem.queries.packed();
   const std::array<std::int64_t, 4> shape{2, packed ? 2 : problem.batch, problem.heads,
                                           problem.queries.tokens};
@@ -69,110 +65,115 @@ Tensor entry_of(const Tensor& stack, int index) {
   return entry;
 }
 
-Outputs view_outputs(const Arguments& arguments, nb::handle out, nb::handle lse,
-                     nb::handle residual) {
-  const Tensor rows = arguments.rows(out, "out");
-  const Tensor statistic = arguments.optional(lse, "lse");
-  if (!residual.is(Py_Ellipsis))
-    return {rows, statistic, arguments.optional(residual, "lse_residual")};
-  if (statistic.rank < 1 || statistic.shape[0] != 2)
+Outputs unstacked(const Tensor& out, const Tensor& statistics) {
+  if (statistics.rank < 1 || statistics.shape[0] != 2)
     refuse("the stacked statistics must have a first axis of 2.");
-  return {rows, entry_of(statistic, 0), entry_of(statistic, 1)};
+  return {out, entry_of(statistics, 0), entry_of(statistics, 1)};
 }
 
 // A backward whose arguments are valid. It is told its results in order, and then run.
 class Backward {
  public:
-  Backward(const Library& library, const nb::tuple& given, const nb::tuple& settings)
-      : library_(library), settings_(settings), arguments_(library, given, settings, nb::none()) {
-    const Outputs outputs = view_outputs(arguments_, given[3], given[4], given[5]);
-    const OutputGradients gradients{arguments_.rows(given[6], "grad_out"),
+  Backward(const Library& library, Items given, Items settings)
+      : library_(library), settings_(settings), arguments_(library, given, settings) {
+    const Tensor out = rows(given[3], "out");
+    const Tensor lse = arguments_.optional(given[4], "lse");
+    const Outputs outputs = given[5] == Py_Ellipsis
+                                ? unstacked(out, lse)
+                                : Outputs{out, lse, arguments_.optional(given[5], "lse_residual")};
+    const OutputGradients gradients{rows(given[6], "grad_out"),
                                     arguments_.optional(given[7], "grad_lse")};
     validate(arguments_, [&] {
       read_backward_arguments(arguments_.inputs, outputs, gradients, arguments_.options, problem_);
     });
+    results_.reserve(5);
   }
 
-  void add_qkv(nb::handle targets) {
-    const auto target = [&](int i) -> nb::object {
-      return targets.is_none() ? nb::borrow(targets) : nb::object(targets[i]);
-    };
+  Device device() const { return problem_.device; }
+
+  void add_qkv(Items targets) {
+    const auto target = [&](int i) { return targets.empty() ? Py_None : targets[i]; };
     gradients_.q = add_rows(target(0), arguments_.q, "grad_q");
     gradients_.k = add_rows(target(1), arguments_.k, "grad_k");
     gradients_.v = add_rows(target(2), arguments_.v, "grad_v");
   }
 
-  void add_wanted(const nb::tuple& wanted) {
+  void add_wanted(Items wanted) {
     const Options& options = arguments_.options;
     const DType real = statistics_type(problem_.dtype);
     if (!wanted.empty()) gradients_.sinks = add_if(wanted[0], kSinks, options.sinks, real);
     if (wanted.size() > 1)
       gradients_.bias = add_if(wanted[1], kBias, options.bias, options.bias.dtype);
-    for (std::size_t i = 0; i + 2 < wanted.size(); ++i) {
-      const Tensor tensor =
-          i < options.captured.tensors.size() ? options.captured.tensors[i] : Tensor{};
-      captured_.push_back(add_if(wanted[i + 2], kFirstCaptured + i, tensor, real));
-    }
+    const auto tensors = options.captured.tensors;
+    captured_.resize(wanted.size() > 2 ? tensors.size() : 0);
+    for (std::size_t i = 0; i < tensors.size() && i + 2 < wanted.size(); ++i)
+      captured_[i] = add_if(wanted[i + 2], kFirstCaptured + i, tensors[i], real);
     gradients_.captured = captured_;
   }
 
   void add_delta() { gradients_.delta = add(new_statistic(library_, arguments_, problem_)); }
 
-  nb::list run() {
+  std::vector<nb::object> run() {
     read_gradients(arguments_.inputs, gradients_, arguments_.options, problem_);
     run_beside(library_, arguments_.q, problem_);
-    return results_;
+    return std::move(results_);
   }
 
  private:
-  Tensor add(nb::handle result) {
-    results_.append(result);
-    return arguments_.optional(result, "a gradient");
+  Tensor rows(nb::handle array, const char* name) const {
+    return arguments_.tokens_first(library_.view(array, name));
+  }
+
+  Tensor add(NewArray result) {
+    results_.push_back(std::move(result.object));
+    return result.tensor;
   }
 
   Tensor add_rows(nb::handle target, const Array& input, const char* name) {
-    const nb::object result = target.is_none() ? library_.empty_like(input) : nb::borrow(target);
-    results_.append(result);
-    return arguments_.rows(result, name);
+    if (target.is_none()) return arguments_.tokens_first(add(library_.empty_like(input)));
+    return add({nb::borrow(target), rows(target, name)});
   }
 
   Tensor add_if(nb::handle is_wanted, std::size_t place, const Tensor& tensor, DType dtype) {
-    if (!tensor || !is_truthy(is_wanted)) return add(nb::none());
+    if (!tensor || !is_truthy(is_wanted)) return add({});
     return add(library_.empty({settings_[place], tensor}, shape_of(tensor), dtype));
   }
 
   const Library& library_;
-  const nb::tuple& settings_;
+  Items settings_;
   const Arguments arguments_;
   BackwardProblem problem_;
   InputGradients gradients_;
   std::vector<Tensor> captured_;
-  nb::list results_;
+  std::vector<nb::object> results_;
 };
 
 }  // namespace
 
-nb::tuple forward(const Library& library, const nb::tuple& qkv, const nb::tuple& settings,
-                  Statistics statistics, nb::handle cache) {
+Results forward(const Library& library, Items qkv, Items settings, Statistics statistics,
+                Items cache) {
   const Arguments arguments(library, qkv, settings, cache);
   Problem problem;
   validate(arguments, [&] { read_arguments(arguments.inputs, arguments.options, problem); });
 
+  const Undo scope = library.make_current(problem.device);
   const bool stacked = statistics == Statistics::kStacked;
-  const nb::object out = new_output(library, arguments, problem);
-  nb::object lse = nb::none();
-  nb::object residual = nb::none();
+  NewArray out = new_output(library, arguments, problem);
+  NewArray lse, residual;
   if (statistics != Statistics::kNone) lse = new_statistic(library, arguments, problem, stacked);
   if (statistics == Statistics::kBoth) residual = new_statistic(library, arguments, problem);
-  const Outputs outputs = view_outputs(arguments, out, lse, stacked ? Py_Ellipsis : residual.ptr());
-  read_outputs(arguments.inputs, outputs, problem);
+  const Tensor rows = arguments.tokens_first(out.tensor);
+  read_outputs(arguments.inputs,
+               stacked ? unstacked(rows, lse.tensor) : Outputs{rows, lse.tensor, residual.tensor},
+               problem);
   run_beside(library, arguments.q, problem);
-  return nb::make_tuple(out, lse, residual);
+  return {std::move(out.object), std::move(lse.object), std::move(residual.object)};
 }
 
-nb::list backward(const Library& library, const nb::tuple& given, const nb::tuple& settings,
-                  const nb::tuple& wanted, nb::handle targets, bool with_delta) {
+std::vector<nb::object> backward(const Library& library, Items given, Items settings, Items wanted,
+                                 Items targets, bool with_delta) {
   Backward call(library, given, settings);
+  const Undo scope = library.make_current(call.device());
   call.add_qkv(targets);
   call.add_wanted(wanted);
   if (with_delta) call.add_delta();
@@ -182,15 +183,14 @@ nb::list backward(const Library& library, const nb::tuple& given, const nb::tupl
 nb::tuple merge_partials(const Library& library, nb::handle outs, nb::handle lses,
                          nb::handle like) {
   const Partials partials{library.view(outs, "outs"), library.view(lses, "lses")};
-  read_partials(partials);
+  const Undo scope = library.make_current(read_partials(partials).device);
   const auto one_part = [&](const Array& typed, const Tensor& parts) {
     return library.empty(typed, shape_of(parts).subspan(1), typed.tensor.dtype);
   };
-  const nb::object out = one_part({like, library.view(like, "out")}, partials.out);
-  const nb::object lse = one_part({lses, partials.lse}, partials.lse);
-  const Outputs outputs{library.view(out, "out"), library.view(lse, "lse")};
-  run_beside(library, {outs, partials.out}, make_merge_problem(partials, outputs));
-  return nb::make_tuple(out, lse);
+  const NewArray out = one_part({like, library.view(like, "out")}, partials.out);
+  const NewArray lse = one_part({lses, partials.lse}, partials.lse);
+  run_beside(library, {outs, partials.out}, make_merge_problem(partials, {out.tensor, lse.tensor}));
+  return nb::make_tuple(out.object, lse.object);
 }
 
 }  // namespace tilewise::python

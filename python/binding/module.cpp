@@ -1,5 +1,6 @@
 // tilewise._core. Its Python types are in tilewise/_core.pyi.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/vector.h>
 
 #include <cstdint>
 #include <exception>
@@ -55,28 +56,51 @@ void define_libraries(nb::module_& module) {
       .def(
           "forward",
           [](const Library& library, const nb::tuple& qkv, const nb::tuple& settings,
-             int statistics, nb::handle cache) {
-            return forward(library, qkv, settings, static_cast<Statistics>(statistics), cache);
+             int statistics, const nb::tuple& cache) {
+            const Results results = forward(library, items_of(qkv), items_of(settings),
+                                            static_cast<Statistics>(statistics), items_of(cache));
+            return nb::make_tuple(results.out, results.lse, results.lse_residual);
           },
-          given, given, given, nb::arg() = nb::none())
-      .def("backward", backward, given, given, given, nb::arg("targets") = nb::none(),
-           nb::arg("with_delta") = false)
+          given, given, given, nb::arg() = nb::tuple())
+      .def(
+          "backward",
+          [](const Library& library, const nb::tuple& tensors, const nb::tuple& settings,
+             const nb::tuple& wanted, const nb::tuple& targets, bool with_delta) {
+            return backward(library, items_of(tensors), items_of(settings), items_of(wanted),
+                            items_of(targets), with_delta);
+          },
+          given, given, given, nb::arg("targets") = nb::tuple(), nb::arg("with_delta") = false)
       .def("merge", merge_partials, any, any, any);
   nb::class_<Capsules, Library>(module, "Capsules")
       .def(nb::init<std::uintptr_t, nb::callable, nb::callable>());
+}
+
+void define_torch(nb::module_& module) {
+  const nb::arg given;
+  const auto any = nb::arg().none();
   nb::class_<Torch, Library>(module, "Torch")
       .def(nb::init<nb::handle, nb::callable>())
       .def("forward_and_save", forward_and_save)
       .def("with_seed", with_seed)
-      .def("save", save, given, given, given, given, nb::arg() = nb::none())
+      .def("save",
+           [](const Torch& torch, nb::handle context, const nb::tuple& inputs,
+              const nb::tuple& outputs, const nb::tuple& given, const nb::tuple& settings) {
+             const Results results{outputs[0], outputs[1], outputs[2]};
+             context.attr("save_for_backward")(
+                 *prepare_context(torch, context, items_of(inputs), results, given, settings));
+           })
       .def("is_direct",
            [](const Torch& torch, const nb::tuple& tensors, const nb::tuple& settings) {
-             return torch.route({tensors, settings}) == Route::kDirect;
+             return torch.route({items_of(tensors), items_of(settings)}) == Route::kDirect;
            });
   nb::class_<Eager>(module, "Eager")
       .def(nb::init<const Torch&, nb::callable, nb::callable>(), nb::keep_alive<1, 2>())
-      .def("attend", &Eager::attend, given, given, any, any)
+      .def("attend", &Eager::attend, given, given, any, given)
       .def("differentiate", &Eager::differentiate, given, any, nb::arg() = nb::none());
+  // Unlike a Python function, one of ours is not given `self` when it is found in a class.
+  module.def("as_method", [](const nb::callable& function) {
+    return nb::steal(PyInstanceMethod_New(function.ptr()));
+  });
 }
 
 void define(nb::module_& module) {
@@ -86,6 +110,7 @@ void define(nb::module_& module) {
 
   nb::class_<Functions>(module, "Functions").def(nb::new_(&make_functions));
   define_libraries(module);
+  define_torch(module);
   module.def("version", version).def("describe_system", facts_by_topic);
   module.def("wait_for_default_stream", cuda::wait_for_default_stream,
              nb::call_guard<nb::gil_scoped_release>());

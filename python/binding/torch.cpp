@@ -72,40 +72,47 @@ bool Torch::allows_tf32() const {
   return nb::getattr(matmul_settings_, "fp32_precision").equal(nb::str("tf32"));
 }
 
-nb::object Torch::empty(const Array& like, Shape shape, DType dtype) const {
-  const auto strides = row_major_strides(shape);
-  return empty_strided(like, shape, Shape(strides).first(shape.size()), dtype);
+// As torch.cuda.device does.
+Undo Torch::make_current(Device device) const {
+  if (device.kind == Device::Kind::kCpu) return {};
+  nb::object previous = core_.attr("_cuda_exchangeDevice")(device.index);
+  if (nb::cast<int>(previous) == device.index) return {};
+  return {core_.attr("_cuda_maybeExchangeDevice"), std::move(previous)};
 }
 
-nb::object Torch::empty_like(const Array& like) const {
+NewArray Torch::empty(const Array& like, Shape shape, DType dtype) const {
+  const auto strides = row_major_strides(shape);
+  return empty_strided(like.tensor.device, shape, Shape(strides).first(shape.size()), dtype);
+}
+
+NewArray Torch::empty_like(const Array& like) const {
   const Tensor& tensor = like.tensor;
-  if (!is_dense(tensor)) return torch_.attr("empty_like")(like.object);
-  return empty_strided(like, shape_of(tensor), strides_of(tensor), tensor.dtype);
+  if (!is_dense(tensor)) return viewed(torch_.attr("empty_like")(like.object));
+  return empty_strided(tensor.device, shape_of(tensor), strides_of(tensor), tensor.dtype);
 }
 
 // The allocators of Inductor's programs skip the dispatcher, and take a third of the time.
-nb::object Torch::empty_strided(const Array& like, Shape shape, Shape strides, DType dtype) const {
-  const nb::handle type = dtypes_[static_cast<int>(dtype)];
-  const nb::tuple sizes = to_tuple(shape);
-  const nb::tuple steps = to_tuple(strides);
-  const Device device = like.tensor.device;
-  if (device.kind == Device::Kind::kCpu)
-    return allocators_.attr("_empty_strided_cpu")(sizes, steps, type);
-  if (is_current(device)) return allocators_.attr("_empty_strided_cuda")(sizes, steps, type);
-  return like.object.attr("new_empty_strided")(sizes, steps, nb::arg("dtype") = type);
+NewArray Torch::empty_strided(Device device, Shape shape, Shape strides, DType dtype) const {
+  const nb::object allocate = device.kind == Device::Kind::kCpu
+                                  ? nb::getattr(allocators_, "_empty_strided_cpu")
+                                  : nb::getattr(allocators_, "_empty_strided_cuda");
+  return viewed(allocate(to_tuple(shape), to_tuple(strides), dtypes_[static_cast<int>(dtype)]));
 }
 
-bool Torch::is_current(Device gpu) const {
-  return nb::cast<int>(core_.attr("_cuda_getDevice")()) == gpu.index;
+// As torch.cuda.caching_allocator_alloc does. It saves making a tensor.
+Scratch Torch::scratch(const Array& /*like*/, std::size_t bytes, void* stream) const {
+  const nb::object address = core_.attr("_cuda_cudaCachingAllocator_raw_alloc")(
+      bytes, reinterpret_cast<std::uintptr_t>(stream));
+  return {.data = PyLong_AsVoidPtr(address.ptr()),
+          .allocation = {core_.attr("_cuda_cudaCachingAllocator_raw_delete"), address}};
 }
 
 // The pair equals the kernel's draw, so that a checkpoint may be replayed by another route.
 nb::object Torch::draw_seed(nb::handle q) const {
   const Device device = view(q, "q").device;
-  if (device.kind == Device::Kind::kCpu || !is_current(device) ||
-      is_true(core_.attr("_cuda_isCurrentStreamCapturing")())) {
+  const Undo scope = make_current(device);
+  if (device.kind == Device::Kind::kCpu || is_true(core_.attr("_cuda_isCurrentStreamCapturing")()))
     return draw_state_(q);
-  }
   const nb::object generator = cuda_.attr("default_generators")[device.index];
   const auto [seed, offset] = advance(generator);
   constexpr std::uint64_t kRange = std::uint64_t{1} << 62;
@@ -128,17 +135,15 @@ std::array<std::uint64_t, 2> Torch::advance(nb::handle generator) const {
   return {seed, offset};
 }
 
-Route Torch::route(std::initializer_list<nb::handle> groups) const {
+Route Torch::route(std::initializer_list<Items> groups) const {
   if (is_intercepted()) return Route::kDispatcher;
   const bool records = is_true(is_grad_enabled_());
   Route route = Route::kDirect;
-  for (const nb::handle group : groups) {
-    if (group.is_none()) continue;
-    for (const nb::handle item : nb::borrow<nb::tuple>(group)) {
+  for (const Items group : groups) {
+    for (const nb::handle item : group) {
       if (!is_tensor(item)) continue;
       if (!is_plain_memory(item)) return Route::kDispatcher;
-      if (records && route == Route::kDirect && is_true(nb::getattr(item, "requires_grad")))
-        route = Route::kAutograd;
+      if (records && route == Route::kDirect && requires_grad(item)) route = Route::kAutograd;
     }
   }
   return route;
@@ -148,6 +153,10 @@ bool Torch::is_tensor(nb::handle object) const {
   // Every tensor type is a Python class. Most settings are not, and their bases need no search.
   return PyType_HasFeature(Py_TYPE(object.ptr()), Py_TPFLAGS_HEAPTYPE) != 0 &&
          PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr())) != 0;
+}
+
+bool Torch::requires_grad(nb::handle object) const {
+  return is_tensor(object) && is_true(nb::getattr(object, "requires_grad"));
 }
 
 // Whether the tensor's values are what its pointer and strides say.

@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <initializer_list>
 
@@ -22,21 +23,23 @@ class Torch final : public Library {
   Tensor view(nb::handle array, const char* name) const override;
   void* current_stream(Device device) const override;
   bool allows_tf32() const override;
-  nb::object empty(const Array& like, Shape shape, DType dtype) const override;
-  nb::object empty_like(const Array& like) const override;
+  Undo make_current(Device device) const override;
+  NewArray empty(const Array& like, Shape shape, DType dtype) const override;
+  NewArray empty_like(const Array& like) const override;
+  Scratch scratch(const Array& like, std::size_t bytes, void* stream) const override;
 
   bool is_tensor(nb::handle object) const;
+  bool requires_grad(nb::handle object) const;
 
-  // Each group is a tuple or None. Items that are not tensors are skipped.
-  Route route(std::initializer_list<nb::handle> groups) const;
+  // Items that are not tensors are skipped.
+  Route route(std::initializer_list<Items> groups) const;
 
   // A dropout seed from the generator of q's device: a tensor, or a pair where that saves a kernel.
   nb::object draw_seed(nb::handle q) const;
 
  private:
-  nb::object empty_strided(const Array& like, Shape shape, Shape strides, DType dtype) const;
+  NewArray empty_strided(Device device, Shape shape, Shape strides, DType dtype) const;
   std::array<std::uint64_t, 2> advance(nb::handle generator) const;
-  bool is_current(Device gpu) const;
   bool is_plain_memory(nb::handle tensor) const;
   bool is_intercepted() const;
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import tilewise
 from tilewise import _arrays
 from tilewise._keywords import Features, read_features
-from tilewise._options import Options
+from tilewise._options import Options, new_options
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -105,7 +105,7 @@ def attention(
         mask_mod: (batch, head, query, key) gives True to keep. For PyTorch tensors.
     """
     left, right = _bounds(window)
-    options = Options(  # By position: keywords would add a tenth to a small GPU call.
+    options = new_options(  # By position, which is quicker.
         scale,
         causal,
         left,

@@ -30,7 +30,7 @@ def attention(
     if options.dropout_p and options.dropout_seed is None:
         options = options._replace(dropout_seed=secrets.randbits(63))
     settings, statistics = settings_of(options, masks), 1 if return_lse else 0
-    out, lse, _ = place.run(_core.Library.forward, (q, k, v), settings, statistics, cache)
+    out, lse, _ = place.run(_core.Library.forward, (q, k, v), settings, statistics, cache or ())
     return out, lse
 
 

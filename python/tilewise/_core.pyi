@@ -1,8 +1,6 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
-
-from tilewise._options import Cache
 
 _Row = tuple[Any, ...]
 
@@ -11,7 +9,7 @@ class Functions:
 
 class Library:
     def forward(
-        self, qkv: _Row, settings: _Row, statistics: int, cache: Cache | None = None, /
+        self, qkv: _Row, settings: _Row, statistics: int, cache: _Row = (), /
     ) -> tuple[Any, Any, Any]: ...
     def backward(
         self,
@@ -19,7 +17,7 @@ class Library:
         settings: _Row,
         wanted: _Row,
         /,
-        targets: Sequence[Any] | None = None,
+        targets: _Row = (),
         with_delta: bool = False,
     ) -> list[Any]: ...
     def merge(self, outs: object, lses: object, like: object, /) -> tuple[Any, Any]: ...
@@ -36,12 +34,10 @@ class Capsules(Library):
 class Torch(Library):
     def __init__(self, torch: ModuleType, draw_state: Callable[[Any], Any], /) -> None: ...
     def is_direct(self, tensors: _Row, settings: _Row, /) -> bool: ...
-    def forward_and_save(
-        self, context: Any, settings: _Row, return_lse: bool, /, *inputs: Any
-    ) -> Any: ...
+    def forward_and_save(self, context: Any, call: tuple[_Row, bool], /, *inputs: Any) -> Any: ...
     def with_seed(self, settings: _Row, q: object, /) -> _Row: ...
     def save(
-        self, context: Any, inputs: _Row, outputs: _Row, settings: _Row, drawn: object = None, /
+        self, context: Any, inputs: _Row, outputs: _Row, given: _Row, settings: _Row, /
     ) -> None: ...
 
 class Eager:
@@ -54,9 +50,10 @@ class Eager:
     ) -> None: ...
     def differentiate(self, context: Any, grad_out: Any, grad_lse: Any = None, /) -> _Row: ...
     def attend(
-        self, qkv: _Row, settings: _Row, return_lse: bool, cache: Cache | None, /
+        self, qkv: _Row, settings: _Row, return_lse: bool, cache: _Row, /
     ) -> tuple[Any, Any] | None: ...
 
+def as_method(function: Callable[..., Any], /) -> Any: ...
 def version() -> str: ...
 def describe_system() -> dict[str, str]: ...
 def check_device_errors() -> None: ...

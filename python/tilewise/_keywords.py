@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
 
-from tilewise._options import Cache, Masks
+from tilewise._options import Cache, Masks, new_cache, new_masks
 
 
 class Features(TypedDict, total=False):
@@ -55,7 +55,7 @@ def read_features(
         )
     if for_masks:
         return None, _read_masks(front_end, q, size, **for_masks)
-    return (Cache(rotary_interleaved=interleaved, **for_cache) if for_cache else None), None
+    return (new_cache(rotary_interleaved=interleaved, **for_cache) if for_cache else None), None
 
 
 def _read_masks(
@@ -64,4 +64,4 @@ def _read_masks(
     sizes = size if isinstance(size, (tuple, list)) else (size, size)
     if len(sizes) != 2:
         raise TypeError(f"attention: block_size must be a number or a pair, but is {size!r}.")
-    return front_end.with_functions(Masks(sizes[0], sizes[1], **arrays), score_mod, mask_mod, q)
+    return front_end.with_functions(new_masks(sizes[0], sizes[1], **arrays), score_mod, mask_mod, q)

@@ -1,6 +1,7 @@
 """What every front end translates its arguments into."""
 
 from collections.abc import Sequence
+from types import MethodType
 from typing import Any, NamedTuple
 
 
@@ -76,6 +77,12 @@ class Masks(NamedTuple):
     reals: Sequence[float] = ()
     integers: Sequence[int] = ()
     captured: Sequence[Any] = ()
+
+
+# Calling a class takes twice as long as calling its __new__: up to a tenth of a small GPU call.
+new_options: type[Options] = MethodType(Options.__new__, Options)  # type: ignore[assignment]
+new_masks: type[Masks] = MethodType(Masks.__new__, Masks)  # type: ignore[assignment]
+new_cache: type[Cache] = MethodType(Cache.__new__, Cache)  # type: ignore[assignment]
 
 
 def settings_of(options: Options, masks: Masks | None) -> tuple[Any, ...]:

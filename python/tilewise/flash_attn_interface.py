@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewise._options import Cache, Options
+from tilewise._options import Cache, Options, new_cache, new_options
 from tilewise.flash_attn._shared import (
     backward_into,
     first_entries,
@@ -167,7 +167,7 @@ def flash_attn_with_kvcache(
         sequences,
         num_splits,
     )
-    cache = Cache(
+    cache = new_cache(
         page_table,
         k,
         v,
@@ -359,10 +359,13 @@ def _options(
     num_splits: int = 0,
 ) -> Options:
     cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k = sequences
-    return Options(
+    left, right, softcap = window_and_softcap(window, softcap)
+    return new_options(
         scale,
         causal,
-        *window_and_softcap(window, softcap),
+        left,
+        right,
+        softcap,
         chunk=0 if chunk < 0 else chunk,
         spare_multiprocessors=sm_margin,
         key_splits=num_splits,

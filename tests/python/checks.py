@@ -45,16 +45,26 @@ def random_qkv(device="cpu", dtype=torch.bfloat16, shape=(2, 100, 4, 64)):
 
 @contextlib.contextmanager
 def wrapped_allocators(wrap):
-    """Within it, each tensor that the binding allocates is replaced by `wrap(tensor)`."""
+    """Within it, each result and workspace of the binding is replaced by `wrap(tensor)`."""
     quick = torch._C._dynamo.guards
     allocators = {"empty_like": torch, "_empty_strided_cpu": quick, "_empty_strided_cuda": quick}
 
     def wrapped(allocate):
         return lambda *arguments, **keywords: wrap(allocate(*arguments, **keywords))
 
+    workspaces = {}
+
+    def take_workspace(size, _stream):
+        words = quick._empty_strided_cuda(((size + 3) // 4,), (1,), torch.int32)
+        workspaces[words.data_ptr()] = words
+        return words.data_ptr()
+
     with pytest.MonkeyPatch.context() as patch:
         for name, module in allocators.items():
             patch.setattr(module, name, wrapped(getattr(module, name)))
+        for name, function in (("alloc", take_workspace), ("delete", workspaces.pop)):
+            name = f"_cuda_cudaCachingAllocator_raw_{name}"
+            patch.setattr(torch._C, name, function, raising=False)  # A CPU build has neither.
         yield
 
 

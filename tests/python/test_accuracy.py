@@ -36,6 +36,7 @@ def test_the_allocator_can_be_poisoned(device):
         results = checks.differentiate(checks.native, *qkv, qkv[0])
     assert {x.data_ptr() for x in results.values()} <= {x.data_ptr() for x, _ in seen}
     assert all(fresh.isnan().all() for _, fresh in seen)
+    assert device == "cpu" or any(x.dtype == torch.int32 for x, _ in seen)
 
 
 @every_dtype

@@ -53,6 +53,23 @@ def test_the_next_call_works_after_a_gpu_runs_out_of_memory():
     check(*random_qkv("cuda"))
 
 
+@pytest.mark.gpu
+def test_a_workspace_that_does_not_fit_is_an_error_that_keeps_nothing():
+    """There is room for the three gradients, but not for dq in float32."""
+    x = torch.ones(1, 2**20, 1, 64, device="cuda", dtype=torch.bfloat16)
+    lse = torch.zeros(1, 1, 2**20, device="cuda")
+    before, room = torch.cuda.memory_allocated(), torch.cuda.memory_reserved() + 3.5 * x.nbytes
+    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
+    try:
+        assert len([torch.empty_like(x) for _ in "qkv"]) == 3
+        with pytest.raises(torch.OutOfMemoryError):
+            tilewise.attention_backward(x, x, x, x, x, lse, window=(500, 0))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert torch.cuda.memory_allocated() <= before
+    check(*random_qkv("cuda"))
+
+
 def test_running_out_of_memory_at_any_point_is_an_error_and_the_next_call_works():
     """The room grows until the call fits. NumPy fails first, and then tilewise's own scratch."""
     run_python(

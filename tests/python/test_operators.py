@@ -1,10 +1,12 @@
 """torch.compile, export, torch.func and autocast."""
 
+import contextlib
 import random
 
 import pytest
 import torch
 from torch.utils import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import checks
 import reference
@@ -63,15 +65,47 @@ def test_fake_results_have_the_real_strides():
         assert layouts(*fakes, heads_first) == layouts(q, v, heads_first), (q.shape, q.stride())
 
 
+def in_a_mode():
+    return FlopCounterMode(display=False)
+
+
+def compiled_autograd():
+    return torch._dynamo.compiled_autograd._enable(
+        torch.compile(backend="aot_eager", fullgraph=True)
+    )
+
+
 def test_compiled_autograd():
     q, k, v = random_qkv(dtype=torch.float32, shape=(2, 9, 2, 8))
     keywords = {"bias": torch.randn(9, 9), "dropout_p": 0.5, "dropout_seed": (1, 2)}
     expected = checks.differentiate(tilewise.attention, q, k, v, q, **keywords)["dq"]
     leaf = q.clone().requires_grad_()
     out = tilewise.attention(leaf, k, v, **keywords)
-    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+    with compiled_autograd():
         out.backward(q)
     assert_same_bits(leaf.grad, expected)
+
+
+@pytest.mark.parametrize("learned", ["q", "sinks", "bias", "by_head", "by_key"])
+@pytest.mark.parametrize("backward_scope", [contextlib.nullcontext, in_a_mode, compiled_autograd])
+def test_any_one_tensor_can_be_the_only_one_to_learn(learned, backward_scope):
+    q, k, v = random_qkv(dtype=torch.float64, shape=(2, 9, 2, 8))
+    shapes = {"sinks": (2,), "bias": (9, 9), "by_head": (2,), "by_key": (9,)}
+    tensors = {name: torch.randn(shape).double() for name, shape in shapes.items()} | {"q": q}
+
+    def gradient(attend, scope):
+        x = tensors | {learned: tensors[learned].clone().requires_grad_()}
+
+        def score_mod(score, _batch, head, _query, key):
+            return score * x["by_head"][head] + x["by_key"][key]
+
+        out = attend(x["q"], k, v, sinks=x["sinks"], bias=x["bias"], score_mod=score_mod)[0]
+        with scope():
+            out.backward(v)
+        return x[learned].grad
+
+    expected = gradient(reference.attention, contextlib.nullcontext)
+    torch.testing.assert_close(gradient(checks.native, backward_scope), expected)
 
 
 def with_options(q, k, v):

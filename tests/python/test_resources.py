@@ -236,6 +236,29 @@ def test_a_graph_replays_with_new_lengths():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("allocator", ["backend:cudaMallocAsync", "expandable_segments:True"])
+def test_other_allocators_serve_calls_and_graphs(allocator):
+    run_python(
+        """
+        import torch, tilewise
+        x = torch.randn(2, 100, 4, 64, device="cuda", dtype=torch.bfloat16)
+
+        def gradients():
+            out, lse = tilewise.attention(x, x, x, return_lse=True)
+            return tilewise.attention_backward(x, x, x, x, out, lse)
+
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            results = gradients()
+        x.normal_()
+        graph.replay()
+        assert all(map(torch.equal, results, gradients()))
+    """,
+        PYTORCH_CUDA_ALLOC_CONF=allocator,
+    )
+
+
+@pytest.mark.gpu
 def test_tensors_on_another_gpu():
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")

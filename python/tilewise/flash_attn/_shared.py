@@ -91,7 +91,7 @@ def locate_rows(cu_seqlens: Tensor, tokens: int) -> tuple[Tensor, Tensor, Tensor
 
 @torch.no_grad()
 def backward_into(
-    given: Sequence[Tensor | None], saved: Saved, grad_out: Tensor, options: Options
+    given: tuple[Tensor | None, ...], saved: Saved, grad_out: Tensor, options: Options
 ) -> Tensor:
     """Overwrite the given dq, dk and dv, and return sum(grad_out * out), padded with zeros."""
     # FlashAttention-2 marks a row that sees no key with plus infinity.

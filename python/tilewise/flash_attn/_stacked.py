@@ -14,7 +14,6 @@ from tilewise._options import Options
 from tilewise.flash_attn._shared import check_stacked
 from tilewise.torch import _autograd, _routing
 from tilewise.torch._direct import LIBRARY
-from tilewise.torch._dropout import SEED
 
 
 def attend_stacked(q: Tensor | None, stacked: Tensor, options: Options) -> Tensor:
@@ -40,7 +39,7 @@ class TilewiseStackedAttention(torch.autograd.Function):
             return _autograd.dispatch_and_save(ctx, inputs, qkv, settings, stacks=False)[0]
         seeded = LIBRARY.with_seed(settings, stacked)
         outputs = LIBRARY.forward(qkv, seeded, 2)
-        LIBRARY.save(ctx, inputs, outputs, settings, seeded[SEED])
+        LIBRARY.save(ctx, inputs, outputs, settings, seeded)
         return outputs[0]
 
     @staticmethod

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewise._options import Cache, Options
+from tilewise._options import Cache, Options, new_cache, new_options
 from tilewise.flash_attn._shared import (
     backward_into,
     first_entries,
@@ -214,7 +214,7 @@ def flash_attn_with_kvcache(
         seqused_k=lengths,
         num_splits=num_splits,
     )
-    cache = Cache(
+    cache = new_cache(
         block_table,
         k,
         v,
@@ -364,10 +364,13 @@ def _options(
     seqused_k: Tensor | None = None,
     num_splits: int = 0,
 ) -> Options:
-    return Options(
+    left, right, softcap = window_and_softcap(window, softcap)
+    return new_options(
         scale,
         causal,
-        *window_and_softcap(window, softcap),
+        left,
+        right,
+        softcap,
         dropout_p,
         key_splits=num_splits,
         alibi_slopes=None if alibi_slopes is None else alibi_slopes.detach(),

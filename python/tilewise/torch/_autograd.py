@@ -9,13 +9,12 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_compiling
 
 from tilewise import _core
 from tilewise._options import FIRST_CAPTURED, OPTION_COUNT, Masks, Options
 from tilewise.torch import _dropout, _masked, _operators
 from tilewise.torch._direct import LIBRARY
-from tilewise.torch._dropout import SEED
 from tilewise.torch._operators import GIVEN_COUNT
 
 _SINKS = Options._fields.index("sinks")
@@ -33,7 +32,7 @@ def dispatch(
         )
     if records_eagerly(q, k, v, *settings):
         learnable = (settings[place] for place in _learnable_places(len(settings)))
-        results = bare_apply(TilewiseDispatched)(settings, return_lse, q, k, v, *learnable)
+        results = bare_apply(TilewiseDispatched)((settings, return_lse), q, k, v, *learnable)
         return results if return_lse else (results, None)
     out, lse, _ = _select(_call_forward, _Transformed)(q, k, v, *_dropout.with_state(settings, q))
     return out, lse
@@ -90,7 +89,7 @@ def _call_forward(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> Any:
 def _call_backward(*arguments: Any) -> tuple[Tensor, ...]:
     given, (wanted, *settings) = arguments[:GIVEN_COUNT], arguments[GIVEN_COUNT:]
     if len(settings) == OPTION_COUNT:
-        return tuple(_operators.attention_backward(*given, *settings)[: 4 if wanted[0] else 3])
+        return tuple(_operators.attention_backward(*given, *settings)[: 4 if any(wanted) else 3])
     return tuple(_masked.attention_backward(*given, wanted, *_masked.nest(settings)))
 
 
@@ -105,7 +104,7 @@ def dispatch_and_save(
     seeded = _dropout.with_state(settings, qkv[0])
     out, lse, residual = _call_forward(*qkv, *seeded)
     statistics = (torch.stack((lse, residual)), None) if stacks else (lse, residual)
-    LIBRARY.save(ctx, inputs, (out, *statistics), settings, seeded[SEED])
+    LIBRARY.save(ctx, inputs, (out, *statistics), settings, seeded)
     return out, lse
 
 
@@ -127,22 +126,21 @@ def _differentiate(
 
 
 class TilewiseAttention(torch.autograd.Function):
-    """For eager calls: (settings, return_lse, q, k, v, sinks), and then any bias and captured."""
+    """For eager calls: ((settings, return_lse), q, k, v), then any sinks, bias and captured."""
 
     forward = staticmethod(LIBRARY.forward_and_save)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None = None) -> Any:
-        if is_dynamo_compiling():  # Compiled autograd cannot see into the binding.
-            return None, None, *_differentiate(ctx, grad_out, grad_lse, ctx.needs_input_grad[5:])
-        return EAGER.differentiate(ctx, grad_out, grad_lse)
+        return None, *_differentiate(ctx, grad_out, grad_lse, ctx.needs_input_grad[4:])
 
 
 class TilewiseDispatched(TilewiseAttention):
     """The same, where a mode must see the operator. Its own derivative takes five times as long."""
 
     @staticmethod
-    def forward(ctx: Any, settings: tuple[Any, ...], return_lse: bool, *inputs: Any) -> Any:
+    def forward(ctx: Any, call: tuple[tuple[Any, ...], bool], *inputs: Any) -> Any:
+        settings, return_lse = call
         out, lse = dispatch_and_save(ctx, inputs, inputs[:3], settings, not return_lse)
         ctx.set_materialize_grads(False)
         return (out, lse) if return_lse else out
@@ -154,10 +152,15 @@ def bare_apply(function: type[torch.autograd.Function]) -> Any:
 
 
 EAGER = _core.Eager(LIBRARY, bare_apply(TilewiseAttention), _dispatch_backward)
+# The engine calls a node's `apply`, which so enters the binding with no Python between. Compiled
+# autograd cannot see into the binding, and traces `backward` instead.
+for _function in (TilewiseAttention, TilewiseDispatched):
+    _function._backward_cls.apply = _core.as_method(EAGER.differentiate)  # type: ignore[attr-defined]
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    LIBRARY.save(ctx, tuple(inputs[:3]), tuple(output), tuple(inputs[3:]))
+    settings = tuple(inputs[3:])
+    LIBRARY.save(ctx, tuple(inputs[:3]), tuple(output), settings, settings)
     ctx.mark_non_differentiable(output[2])
     ctx.set_materialize_grads(False)
 

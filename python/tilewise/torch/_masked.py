@@ -8,6 +8,7 @@ tensor.
 
 import functools
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -45,13 +46,16 @@ def _backward(*arguments: Any) -> list[Tensor]:
 def _fake_backward(*arguments: Any) -> list[Tensor]:
     q, (wanted, *nested) = arguments[0], arguments[GIVEN_COUNT:]
     options, masks = Options(*nested[:OPTION_COUNT]), Masks(*nested[OPTION_COUNT:])
+    sinks, bias, *captured = (
+        x if is_wanted else None
+        for x, is_wanted in zip_longest((options.sinks, masks.bias, *masks.captured), wanted)
+    )
     gradients = [torch.empty_like(x) for x in arguments[:3]]
-    if wanted[0]:
-        gradients.append(_operators.new_real(q, options.sinks.shape))
-    if wanted[1]:
-        gradients.append(masks.bias.new_empty(masks.bias.shape))
-    pairs = zip(masks.captured, wanted[2:], strict=False)
-    return gradients + [_operators.new_real(q, x.shape) for x, is_wanted in pairs if is_wanted]
+    if sinks is not None:
+        gradients.append(_operators.new_real(q, sinks.shape))
+    if bias is not None:
+        gradients.append(bias.new_empty(bias.shape))
+    return gradients + [_operators.new_real(q, x.shape) for x in captured if x is not None]
 
 
 _SETTINGS = f"{_operators.OPTIONS}, {_operators.schema_of(Masks)}"

@@ -6,29 +6,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from tilewise._options import Masks, Options, settings_of
 from tilewise.torch import _autograd
 from tilewise.torch._autograd import EAGER
-
-_PLAIN_TYPES = (type(None), float)
 
 
 def attend(
     q: Tensor, k: Tensor, v: Tensor, options: Options, return_lse: bool, masks: Masks | None = None
 ) -> tuple[Tensor, Any]:
     """Return (out, lse). Unless it is asked for, lse may be None."""
-    plain = type(options.scale) in _PLAIN_TYPES and type(options.softcap) in _PLAIN_TYPES
-    if not plain or options.alibi_slopes is not None:
-        refuse_lost_gradients(options)
     settings: tuple[Any, ...] = options
     if masks is not None:
         if torch.are_deterministic_algorithms_enabled() and torch.is_grad_enabled():
             masks = _with_ordered_gradients(masks, q, k, options.heads_first)
         settings = settings_of(options, masks)
-    results = None if is_compiling() else EAGER.attend((q, k, v), settings, return_lse, None)
-    return _autograd.dispatch(q, k, v, settings, return_lse) if results is None else results
+    results = None if is_dynamo_compiling() else EAGER.attend((q, k, v), settings, return_lse, ())
+    if results is not None:
+        return results
+    refuse_lost_gradients(options)
+    return _autograd.dispatch(q, k, v, settings, return_lse)
 
 
 def refuse_lost_gradients(options: Options) -> None:

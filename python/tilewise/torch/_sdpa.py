@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewise._options import Masks, Options
+from tilewise._options import Options, new_masks, new_options
 from tilewise.torch._native import attention
 
 _NAME = "scaled_dot_product_attention"
@@ -34,7 +34,7 @@ def scaled_dot_product_attention(
     if attn_mask is not None and _is_causal_bias(attn_mask):
         align = _alignment_of(attn_mask, is_causal, query, key)
         attn_mask, is_causal = None, True
-    options = Options(scale, is_causal, dropout_p=dropout_p, align=align, heads_first=True)
+    options = new_options(scale, is_causal, dropout_p=dropout_p, align=align, heads_first=True)
     if _needs_no_broadcast(query, key, value, enable_gqa):
         if attn_mask is None:
             return attention(query, key, value, options, False)[0]
@@ -48,7 +48,7 @@ def scaled_dot_product_attention(
 
 
 def _attend_with_mask(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: Options) -> Tensor:
-    masks = Masks(mask=mask) if mask.dtype == torch.bool else Masks(bias=mask)
+    masks = new_masks(mask=mask) if mask.dtype == torch.bool else new_masks(bias=mask)
     return attention(q, k, v, options, False, masks)[0]
 
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from tilewise._options import Cache, Options
 from tilewise.torch import _dropout, _operators, _routing
@@ -22,7 +22,7 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, options: Options, cache: Cache, return_lse: bool
 ) -> tuple[Tensor, Any]:
     """Return (out, lse) as `_routing.attend` does, but with no backward if there is a cache."""
-    results = None if is_compiling() else EAGER.attend((q, k, v), options, return_lse, cache)
+    results = None if is_dynamo_compiling() else EAGER.attend((q, k, v), options, return_lse, cache)
     if results is not None:
         _mark_written(k, v, cache)
         return results
@@ -35,7 +35,7 @@ def attend(
 
 
 def merge(outs: Tensor, lses: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
-    if not is_compiling() and LIBRARY.is_direct((outs, lses), ()):
+    if not is_dynamo_compiling() and LIBRARY.is_direct((outs, lses), ()):
         return _merge(outs, lses, dtype)
     return _without_backward("merge", merge_operator, outs, lses, dtype)
 
