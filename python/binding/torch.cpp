@@ -38,6 +38,7 @@ Torch::Torch(nb::handle torch, nb::callable draw_state)
       philox_state_(nb::getattr(torch.attr("Generator"), "philox_state", nb::none())),
       is_grad_enabled_(torch.attr("is_grad_enabled")),
       dispatch_modes_(core_.attr("_len_torch_dispatch_stack")),
+      has_function_mode_(core_.attr("_is_torch_function_mode_enabled")),
       has_transforms_(core_.attr("_are_functorch_transforms_active")),
       is_jit_tracing_(core_.attr("_is_tracing")),
       is_neg_(tensor_type_.attr("is_neg")),
@@ -171,10 +172,17 @@ bool Torch::is_plain_memory(nb::handle tensor) const {
   return description.data != nullptr && !is_true(is_neg_(tensor));
 }
 
+// Such a mode is on a stack of its own. It comes with a function mode, which is quicker to ask for.
+bool Torch::has_pre_dispatch_mode() const {
+  return is_true(has_function_mode_()) &&
+         is_true(core_.attr("_dispatch_tls_is_dispatch_key_included")(
+             core_.attr("DispatchKey").attr("PreDispatch")));
+}
+
 // Whether a mode, a transform, a tracer or forward-mode differentiation has to see the call.
 bool Torch::is_intercepted() const {
-  return nb::cast<int>(dispatch_modes_()) > 0 || is_true(has_transforms_()) ||
-         is_true(is_jit_tracing_()) ||
+  return nb::cast<int>(dispatch_modes_()) > 0 || has_pre_dispatch_mode() ||
+         is_true(has_transforms_()) || is_true(is_jit_tracing_()) ||
          nb::cast<int>(nb::getattr(forward_ad_, "_current_level")) >= 0;
 }
 

@@ -41,11 +41,13 @@ class Torch final : public Library {
   NewArray empty_strided(Device device, Shape shape, Shape strides, DType dtype) const;
   std::array<std::uint64_t, 2> advance(nb::handle generator) const;
   bool is_plain_memory(nb::handle tensor) const;
+  bool has_pre_dispatch_mode() const;
   bool is_intercepted() const;
 
   nb::object torch_, core_, cuda_, tensor_type_, parameter_type_, forward_ad_;
   nb::object matmul_settings_, allocators_, draw_state_, philox_state_;
-  nb::object is_grad_enabled_, dispatch_modes_, has_transforms_, is_jit_tracing_, is_neg_;
+  nb::object is_grad_enabled_, dispatch_modes_, has_function_mode_, has_transforms_,
+      is_jit_tracing_, is_neg_;
   std::array<nb::object, static_cast<int>(DType::kBool) + 1> dtypes_;
   const ExchangeApi& exchange_;
 };

@@ -202,12 +202,6 @@ def test_double_backward_is_refused():
         gradient.sum().backward()
 
 
-def test_forward_mode_is_refused():
-    forward_ad = torch.autograd.forward_ad
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        tilewise.attention(forward_ad.make_dual(Q, Q), K, V)
-
-
 def test_a_lazily_negated_tensor():
     q, k, v = random_qkv(dtype=torch.float32)
     negated = torch.complex(v, v).conj().imag

@@ -5,6 +5,8 @@ import random
 
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -212,6 +214,64 @@ def test_vjp_and_batched_gradients():
         )
 
     torch.testing.assert_close(results(checks.native), results(reference.attention))
+
+
+Q, K, V = torch.randn(3, 2, 9, 2, 8, generator=torch.Generator().manual_seed(0))
+LSE = K[..., 0].mT
+CALLS = {
+    "plain": lambda x: tilewise.attention(x, K, V),
+    "masked": lambda x: tilewise.attention(x, K, V, bias=K[0, :, 0, 0]),
+    "cache": lambda x: tilewise.attention(x, K, V, qv=Q),
+    "merge": lambda x: tilewise.merge([x, V], [LSE, -LSE])[0],
+    "backward": lambda x: tilewise.attention_backward(x, Q, K, V, V, LSE)[0],
+}
+every_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+
+
+def through_dual(call):
+    with forward_ad.dual_level():
+        return call(forward_ad.make_dual(Q, K))
+
+
+def through_jvp(call):
+    return torch.func.jvp(call, (Q,), (K,))
+
+
+@every_call
+@pytest.mark.parametrize(
+    "through", [through_dual, through_jvp, torch.compile(through_jvp, backend="aot_eager")]
+)
+def test_forward_mode_is_refused(through, call):
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        through(call)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (CALLS["cache"], "no backward with qv"),
+        (CALLS["merge"], "no backward with merge"),
+        (lambda x: tilewise.attention(Q, K, V, alibi_slopes=x[0, 0, :, 0]), "gets no gradient"),
+    ],
+)
+def test_a_transform_loses_no_gradient_in_silence(call, message):
+    with pytest.raises(NotImplementedError, match=message):
+        torch.func.grad(lambda x: call(x).sum())(Q)
+    out = torch.vmap(call)(torch.stack((Q, K)).requires_grad_())
+    assert_same_bits(out[1].detach(), call(K))
+    with pytest.raises(NotImplementedError, match=message):
+        out.sum().backward()
+
+
+@every_call
+def test_functionalize(call):
+    assert_same_bits(torch.func.functionalize(call)(Q), call(Q))
+
+
+@every_call
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_a_trace_of_real_tensors_holds_the_call(call, pre_dispatch):
+    assert_same_bits(make_fx(call, pre_dispatch=pre_dispatch)(Q.clone())(K), call(K))
 
 
 def test_autocast(device):

@@ -4,7 +4,7 @@
 captured tensors, and may stop early.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -18,6 +18,7 @@ from tilewise.torch._direct import LIBRARY
 from tilewise.torch._operators import GIVEN_COUNT
 
 _SINKS = Options._fields.index("sinks")
+_SLOPES = Options._fields.index("alibi_slopes")
 _BIAS = OPTION_COUNT + Masks._fields.index("bias")
 
 
@@ -34,7 +35,8 @@ def dispatch(
         learnable = (settings[place] for place in _learnable_places(len(settings)))
         results = bare_apply(TilewiseDispatched)((settings, return_lse), q, k, v, *learnable)
         return results if return_lse else (results, None)
-    out, lse, _ = _select(_call_forward, _Transformed)(q, k, v, *_dropout.with_state(settings, q))
+    forward: Any = _Transformed.apply if needs_function() else _call_forward
+    out, lse, _ = forward(q, k, v, *_dropout.with_state(settings, q))
     return out, lse
 
 
@@ -53,7 +55,7 @@ def _dispatch_backward(
     q, k, v, out, lse, residual, *grads = given
     statistics = lse.unbind() if residual is ... else (lse, residual)
     settings = _dropout.with_state(settings, q, draws=False)
-    backward = _select(_call_backward, _TransformedBackward)
+    backward: Any = _TransformedBackward.apply if needs_function() else _call_backward
     found = list(backward(q, k, v, out, *statistics, *grads, wanted, *settings))
     return found[:3] + [found.pop(3) if is_wanted else None for is_wanted in wanted]
 
@@ -65,14 +67,35 @@ def records_eagerly(*arguments: Any) -> bool:
     return not _is_transformed() and torch._C._any_requires_grad(*arguments)
 
 
+def _in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def _is_transformed() -> bool:
-    in_forward_mode = torch.autograd.forward_ad._current_level >= 0
-    return in_forward_mode or torch._C._are_functorch_transforms_active()
+    return _in_forward_mode() or torch._C._are_functorch_transforms_active()
 
 
-def _select(operator: Callable[..., Any], function: type[torch.autograd.Function]) -> Any:
+def _only_functionalizes() -> bool:
+    """That transform takes no Function."""
+    kinds = {x.key() for x in torch._C._functorch.get_interpreter_stack() or ()}
+    return kinds == {torch._C._functorch.TransformType.Functionalize} and not _in_forward_mode()
+
+
+def needs_function() -> bool:
     """torch.func and forward mode do not use an operator's own derivative, but a Function's."""
-    return function.apply if not is_compiling() and _is_transformed() else operator
+    if not is_compiling():
+        return _is_transformed() and not _only_functionalizes()
+    if _in_forward_mode():  # An operator would drop its tangents. The compiler then runs eagerly.
+        refuse_forward_mode()
+    return False
+
+
+def refuse_forward_mode(*_arguments: Any, **_keywords: Any) -> NoReturn:
+    raise NotImplementedError("attention: forward-mode differentiation is not supported.")
+
+
+def refuse_gradient_of(name: str) -> NoReturn:
+    raise NotImplementedError(f"attention: {name} gets no gradient; pass it detached.")
 
 
 def _learnable_places(count: int) -> list[int]:
@@ -169,6 +192,8 @@ def _differentiate_inputs(
     ctx: Any, needs: Sequence[bool], grad_out: Tensor | None, grad_lse: Tensor | None
 ) -> tuple[Any, ...]:
     """A gradient or None for each of q, k, v and the settings."""
+    if needs[3 + _SLOPES]:  # Under vmap, the forward could not tell.
+        refuse_gradient_of("alibi_slopes")
     count = len(needs) - 3
     places = _learnable_places(count)
     results = _differentiate(ctx, grad_out, grad_lse, tuple(needs[3 + place] for place in places))
@@ -182,14 +207,11 @@ class _Transformed(torch.autograd.Function):
     generate_vmap_rule = True
     forward = staticmethod(_call_forward)
     setup_context = staticmethod(_save)
+    jvp = staticmethod(refuse_forward_mode)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: object) -> Any:
         return _differentiate_inputs(ctx, ctx.needs_input_grad, grad_out, grad_lse)
-
-    @staticmethod
-    def jvp(_ctx: Any, *_tangents: Any) -> NoReturn:
-        raise NotImplementedError("attention: forward-mode differentiation is not supported.")
 
 
 class _TransformedBackward(torch.autograd.Function):
@@ -197,6 +219,7 @@ class _TransformedBackward(torch.autograd.Function):
 
     generate_vmap_rule = True
     forward = staticmethod(_call_backward)
+    jvp = staticmethod(refuse_forward_mode)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:

@@ -33,7 +33,7 @@ def refuse_lost_gradients(options: Options) -> None:
     for name in ("alibi_slopes", "scale", "softcap"):
         value = getattr(options, name)
         if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
-            raise NotImplementedError(f"attention: {name} gets no gradient; pass it detached.")
+            _autograd.refuse_gradient_of(name)
 
 
 def _with_ordered_gradients(masks: Masks, q: Tensor, k: Tensor, heads_first: bool) -> Masks:

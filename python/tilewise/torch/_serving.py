@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tilewise._options import Cache, Options
-from tilewise.torch import _dropout, _operators, _routing
+from tilewise.torch import _autograd, _dropout, _operators, _routing
 from tilewise.torch._autograd import EAGER
 from tilewise.torch._direct import LIBRARY
 
@@ -53,13 +53,29 @@ class _NoBackward(torch.autograd.Function):
         raise NotImplementedError(f"attention: there is no backward with {ctx.feature}.")
 
 
-def _without_backward(feature: str, operator: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+class _TransformedNoBackward(_NoBackward):
+    """The same, in the slower form that torch.func needs."""
+
+    generate_vmap_rule = True
+    jvp = staticmethod(_autograd.refuse_forward_mode)
+
+    @staticmethod
+    def forward(_feature: str, operator: Any, *arguments: Any) -> Any:  # type: ignore[override]
+        return operator(*arguments)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], _outputs: object) -> None:
+        ctx.feature = inputs[0]
+
+
+def _without_backward(feature: str, operator: Any, *arguments: Any) -> Any:
     tracked = any(isinstance(x, Tensor) and x.requires_grad for x in arguments)
-    if tracked and torch.is_grad_enabled():
-        out, lse = _NoBackward.apply(feature, operator, *arguments)  # type: ignore[no-untyped-call]
-    else:
-        out, lse = operator(*arguments)
-    return out, lse
+    function: Any = _NoBackward
+    if _autograd.needs_function():
+        function = _TransformedNoBackward
+    elif not (tracked and torch.is_grad_enabled()):
+        return operator(*arguments)
+    return function.apply(feature, operator, *arguments)
 
 
 def _mark_written(k: Tensor, v: Tensor, cache: Cache) -> None:
