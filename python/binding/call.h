@@ -10,7 +10,7 @@
 
 namespace tilewise::python {
 
-// Which row statistics a forward gives. To Python, the first three are their count.
+// Which row statistics a forward gives. tilewise._options names the first three.
 enum class Statistics {
   kNone,
   kLse,

@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import tilewise
 from tilewise import _arrays
 from tilewise._keywords import Features, read_features
-from tilewise._options import Options, new_options
+from tilewise._options import Options, Window, new_options, sides_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 Array = TypeVar("Array")
-Window = tuple[int | None, int | None]
 
 _OPTIONS = frozenset(Options._fields) - {"window_left", "window_right"}
 
@@ -104,7 +103,7 @@ def attention(
         score_mod: (score, batch, head, query, key) gives the new score. For PyTorch tensors.
         mask_mod: (batch, head, query, key) gives True to keep. For PyTorch tensors.
     """
-    left, right = _bounds(window)
+    left, right = sides_of(window)
     options = new_options(  # By position, which is quicker.
         scale,
         causal,
@@ -155,7 +154,7 @@ def attention_backward(
     `out` and `lse` are trusted: pass those of a whole sequence with a part of its keys, and the
     result is that part's share of the gradients. `lse_residual` is what rounding took from `lse`.
     """
-    left, right = _bounds(window)
+    left, right = sides_of(window)
     keywords.pop("return_lse", None)
     features = {name: keywords.pop(name) for name in tuple(keywords) if name not in _OPTIONS}
     options = Options(window_left=left, window_right=right, **keywords)
@@ -186,14 +185,6 @@ def merge(
     stacked = (front_end.stack(x) if isinstance(x, (list, tuple)) else x for x in (outs, lses))
     out, lse = front_end.merge(*stacked, dtype)
     return out, lse
-
-
-def _bounds(window: Window | None) -> Window:
-    if window is None:
-        return None, None
-    if not isinstance(window, (tuple, list)) or len(window) != 2:
-        raise TypeError(f"attention: window must be a pair (left, right), but is {window!r}.")
-    return window
 
 
 def _front_end(q: object) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewise import _core
-from tilewise._options import Cache, Masks, Options, settings_of
+from tilewise._options import LSE, NO_STATISTICS, Cache, Masks, Options, settings_of
 
 _DLPACK_GPU_TYPES = (2, 13)  # Device memory and managed memory.
 _DEFAULT_STREAM = 1  # The legacy default stream, both to DLPack and to CUDA.
@@ -29,7 +29,7 @@ def attention(
         _require_writable(v, "v")
     if options.dropout_p and options.dropout_seed is None:
         options = options._replace(dropout_seed=secrets.randbits(63))
-    settings, statistics = settings_of(options, masks), 1 if return_lse else 0
+    settings, statistics = settings_of(options, masks), LSE if return_lse else NO_STATISTICS
     out, lse, _ = place.run(_core.Library.forward, (q, k, v), settings, statistics, cache or ())
     return out, lse
 

@@ -4,6 +4,11 @@ from collections.abc import Sequence
 from types import MethodType
 from typing import Any, NamedTuple
 
+Window = tuple[int | None, int | None]
+
+# Which row statistics the binding's forward gives.
+NO_STATISTICS, LSE, LSE_AND_RESIDUAL = range(3)
+
 
 class Options(NamedTuple):
     """What any call can have. `tilewise.attention` explains the fields.
@@ -83,6 +88,14 @@ class Masks(NamedTuple):
 new_options: type[Options] = MethodType(Options.__new__, Options)  # type: ignore[assignment]
 new_masks: type[Masks] = MethodType(Masks.__new__, Masks)  # type: ignore[assignment]
 new_cache: type[Cache] = MethodType(Cache.__new__, Cache)  # type: ignore[assignment]
+
+
+def sides_of(window: Window | None) -> Window:
+    if window is None:
+        return None, None
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise TypeError(f"attention: window must be a pair (left, right), but is {window!r}.")
+    return window
 
 
 def settings_of(options: Options, masks: Masks | None) -> tuple[Any, ...]:

@@ -266,6 +266,15 @@ def test_every_rank_gets_the_error(start, fault, message):
             future.result()
 
 
+def call_an_unknown_method(group):
+    attention(*inputs(24)[:3], group, method="rings")
+
+
+def test_a_single_rank_refuses_an_unknown_method(run):
+    with pytest.raises(ValueError, match=r"method must be .* but is 'rings'"):
+        run(1, call_an_unknown_method)
+
+
 def plan(tokens, ranks, rank, **options):
     rule = Rule.of(Options(**options), tokens, None)
     return schedule(Sharding(tokens, ranks, "zigzag"), rule, rank)

@@ -8,8 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tilewise._api import Window, _bounds
-from tilewise._options import FIRST_ARRAY, Options
+from tilewise._options import FIRST_ARRAY, NO_STATISTICS, Options, Window, sides_of
 from tilewise.distributed import _all_to_all
 from tilewise.distributed._group import Group, agree, process_group
 from tilewise.distributed._ring import Ring, RingAttention, point_to_point
@@ -64,7 +63,7 @@ def attention(
     options = Options(
         scale,
         causal,
-        *_bounds(window),
+        *sides_of(window),
         softcap,
         dropout_p,
         chunk=chunk,
@@ -76,9 +75,10 @@ def attention(
         cu_seqlens_k=cu_seqlens,
     )
     options, sharding, rule = _agree(q, k, v, options, group, layout, method)
+    method = _choose(method, q, k, sharding, rule)
     if sharding.ranks == 1:
         return _routing.attend(q, k, v, options, False)[0]
-    if _choose(method, q, k, sharding, rule) == "all_to_all":
+    if method == "all_to_all":
         return _all_to_all.attend(q, k, v, options, sharding, group)
     ring = Ring(schedule(sharding, rule, group.rank()), options, point_to_point(group))
     out: Tensor = RingAttention.apply(ring, q, k, v, sinks)
@@ -132,7 +132,7 @@ def _check_own(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
         empty = torch.zeros_like(options.cu_seqlens_q)
         options = options._replace(cu_seqlens_q=empty, cu_seqlens_k=empty)
     q, k, v = (x.narrow(-3, 0, 0) for x in (q, k, v))
-    LIBRARY.forward((q, k, v), options, 0)  # With no tokens, this only validates.
+    LIBRARY.forward((q, k, v), options, NO_STATISTICS)  # With no tokens, this only validates.
 
 
 def _describe(q: Tensor, k: Tensor, v: Tensor, options: Options) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from tilewise._options import Options
+from tilewise._options import LSE_AND_RESIDUAL, Options
 from tilewise.distributed._schedule import Block, Step, shifted
 from tilewise.torch import _operators
 from tilewise.torch._direct import LIBRARY, Saved
@@ -44,9 +44,9 @@ class Ring(NamedTuple):
             sends, receives = _key_messages(following, k, v)
             transfers = self.transport(sends, receives)
             for block in step.blocks:
-                block_k, block_v = _block_keys(keys, block, first_row)
-                block_q, options = _rows(q, block.queries), self._options_of(block)
-                partial.merge(block, *LIBRARY.forward((block_q, block_k, block_v), options, 2))
+                qkv = (_rows(q, block.queries), *_block_keys(keys, block, first_row))
+                results = LIBRARY.forward(qkv, self._options_of(block), LSE_AND_RESIDUAL)
+                partial.merge(block, *results)
             _wait(transfers)
             keys, first_row = [x for x, _ in receives], following.borrowed.start
         return Saved(q, k, v, *partial.results(q.dtype))

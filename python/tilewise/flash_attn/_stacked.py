@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from tilewise._options import Options
+from tilewise._options import LSE_AND_RESIDUAL, Options
 from tilewise.flash_attn._shared import check_stacked
 from tilewise.torch import _autograd, _routing
 from tilewise.torch._direct import LIBRARY
@@ -38,7 +38,7 @@ class TilewiseStackedAttention(torch.autograd.Function):
         if not LIBRARY.is_direct(qkv, settings):
             return _autograd.dispatch_and_save(ctx, inputs, qkv, settings, stacks=False)[0]
         seeded = LIBRARY.with_seed(settings, stacked)
-        outputs = LIBRARY.forward(qkv, seeded, 2)
+        outputs = LIBRARY.forward(qkv, seeded, LSE_AND_RESIDUAL)
         LIBRARY.save(ctx, inputs, outputs, settings, seeded)
         return outputs[0]
 

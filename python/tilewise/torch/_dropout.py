@@ -13,19 +13,19 @@ from tilewise._options import Options
 
 _INTEGERS: Any = (int, torch.SymInt, numbers.Integral)
 _RATE = Options._fields.index("dropout_p")
-SEED = Options._fields.index("dropout_seed")
+_SEED = Options._fields.index("dropout_seed")
 
 
 def with_state(settings: Any, q: Tensor, draws: bool = True) -> tuple[Any, ...]:
     """Any row that begins with the options, with a tensor for its seed if it has or needs one."""
-    seed = settings[SEED]
+    seed = settings[_SEED]
     if seed is None and draws and settings[_RATE]:
         seed = draw_state(q)
     elif isinstance(seed, _INTEGERS):
         seed = _filled((2,), seed, q)
     elif isinstance(seed, tuple):
         seed = torch.cat([_filled((1,), x, q) for x in seed])
-    return *settings[:SEED], seed, *settings[SEED + 1 :]
+    return *settings[:_SEED], seed, *settings[_SEED + 1 :]
 
 
 def _filled(shape: tuple[int], bits: Any, q: Tensor) -> Tensor:

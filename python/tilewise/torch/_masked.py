@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewise._options import FIRST_CAPTURED, OPTION_COUNT, Masks, Options
+from tilewise._options import FIRST_CAPTURED, LSE_AND_RESIDUAL, OPTION_COUNT, Masks, Options
 from tilewise.torch import _operators
 from tilewise.torch._direct import LIBRARY
 from tilewise.torch._operators import GIVEN_COUNT
@@ -30,7 +30,7 @@ def flatten(nested: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, *nested: Any) -> tuple[Tensor, ...]:
-    return LIBRARY.forward((q, k, v), flatten(nested), 2)
+    return LIBRARY.forward((q, k, v), flatten(nested), LSE_AND_RESIDUAL)
 
 
 def _fake_forward(q: Tensor, _k: Tensor, v: Tensor, *nested: Any) -> tuple[Tensor, ...]:

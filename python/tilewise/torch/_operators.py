@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from tilewise._options import OPTION_COUNT, Options
+from tilewise._options import LSE_AND_RESIDUAL, OPTION_COUNT, Options
 from tilewise.torch._direct import LIBRARY
 
 _SCHEMA_TYPES = {
@@ -73,7 +73,7 @@ def new_real(q: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, ...]:
-    return LIBRARY.forward((q, k, v), options, 2)
+    return LIBRARY.forward((q, k, v), options, LSE_AND_RESIDUAL)
 
 
 def _fake_forward(q: Tensor, _k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, ...]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from tilewise._options import Cache, Options
+from tilewise._options import LSE, Cache, Options
 from tilewise.torch import _autograd, _dropout, _operators, _routing
 from tilewise.torch._autograd import EAGER
 from tilewise.torch._direct import LIBRARY
@@ -86,7 +86,7 @@ def _mark_written(k: Tensor, v: Tensor, cache: Cache) -> None:
 def _cache_kernel(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     fields, options = _operators.split(arguments)
     cache = Cache(*fields)
-    out, lse, _ = LIBRARY.forward((q, k, v), options, 1, cache)
+    out, lse, _ = LIBRARY.forward((q, k, v), options, LSE, cache)
     _mark_written(k, v, cache)
     return out, lse
 

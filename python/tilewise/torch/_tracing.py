@@ -34,9 +34,8 @@ _BINARY = (
 )
 _REFLECTED = {f"__r{name}__": name for name in (*_BINARY, "div")}
 _IN_PLACE = {f"__i{name}__": name for name in (*_BINARY, "div")}
-_IN_PLACE |= {
-    f"{name}_": name for name in ("add", "sub", "mul", "div")
-}  # As += and its kin arrive.
+# Under torch.compile, += and its kin also arrive by these names.
+_IN_PLACE |= {f"{name}_": name for name in ("add", "sub", "mul", "div")}
 
 
 def with_functions(
