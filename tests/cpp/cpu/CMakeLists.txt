@@ -35,7 +35,8 @@ else()
 endif()
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-set(tests attention_test.cpp interpreter_test.cpp serving_test.cpp threads_test.cpp)
+set(tests attention_test.cpp interpreter_test.cpp same_bits_test.cpp serving_test.cpp
+  threads_test.cpp values_test.cpp)
 add_executable(tilewise_cpu_tests ${tests} array.cpp call.cpp masking.cpp reference.cpp)
 target_include_directories(tilewise_cpu_tests PRIVATE ${root}/src)
 target_link_libraries(tilewise_cpu_tests PRIVATE tilewise GTest::gtest_main OpenMP::OpenMP_CXX)
