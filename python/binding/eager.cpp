@@ -24,17 +24,15 @@ nb::object call_with(nb::handle function, Items arguments) {
   return nb::steal(result);
 }
 
-nb::tuple tuple_of(Items items) {
-  nb::tuple_builder result(items.size());
-  for (const nb::handle item : items) result.put(item);
-  return result.commit();
-}
-
 nb::tuple mapped(Items items, const auto& replacement) {
   nb::tuple_builder result(items.size());
   for (std::size_t place = 0; place < items.size(); ++place)
     result.put(replacement(place, nb::handle(items[place])));
   return result.commit();
+}
+
+nb::tuple tuple_of(Items items) {
+  return mapped(items, [](std::size_t /*place*/, nb::handle item) { return item; });
 }
 
 }  // namespace
